@@ -159,7 +159,7 @@ def main() -> None:
     tokens = f"train.micro_batch_tokens={512 * options.pairs if options.pairs else 'null'}"
     settings = read_settings([f"train.precision={options.precision}", f"data.max_length={2 * PART}", tokens])
     with start_world([settings]) as world:
-        from nemo_mwpo.engine.policy import start_groups
+        from nemo_mwpo.engine.parallel.groups import start_groups
 
         start_groups(settings.parallel)
         if current_backend().name == "cpu":

@@ -76,7 +76,7 @@ def _help(keys: Keys) -> Iterator[str]:
 
 def _is_text(key: str) -> bool:
     """Whether the key's value is text even if it looks like a number or a sweep."""
-    return key in _TEXT_KEYS or key.startswith(("wandb.", "data.columns."))
+    return key in _TEXT_KEYS or key.startswith(("wandb.", "mlflow.", "data.columns."))
 
 
 def read_settings(arguments: Sequence[str]) -> Settings:

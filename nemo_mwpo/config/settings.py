@@ -14,7 +14,7 @@ from nemo_mwpo.destinations import require_local
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.methods import Method, make_method
 from nemo_mwpo.runs.best import DEFAULT_METRIC, DIRECTIONS
-from nemo_mwpo.runs.dashboards import WandbSettings
+from nemo_mwpo.runs.dashboards import MlflowSettings, WandbSettings
 from nemo_mwpo.runs.stopping import seconds
 
 # The `Method` objects that a Python caller has passed to this job, by name. Settings hold only what YAML can.
@@ -99,6 +99,7 @@ class TrainSettings:
     recompute: Annotated[bool | None, "Activation checkpointing: keep only each layer's input. If null, planned."] = (
         None
     )
+    recompute_layers: Annotated[int | None, "Recompute only this many of each pipeline stage's layers"] = None
     transformer_engine: Annotated[bool, "Use Transformer Engine's linear layers (never run)"] = False
     validation_interval: Annotated[int, "Steps between validations and replies; 0 for only the last"] = 100
     save_interval: Annotated[int, "Steps between checkpoints; 0 for only the one at the end"] = 100
@@ -112,13 +113,20 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         counts = ("global_batch_size", "micro_batch_tokens", "epochs", "max_steps", "keep_checkpoints")
-        _at_least(1, "train.", self, *counts, "patience", "sample_tokens")
+        _at_least(1, "train.", self, *counts, "recompute_layers", "patience", "sample_tokens")
         _at_least(0, "train.", self, "seed", "validation_interval", "save_interval", "sample_prompts")
         _one_of("train.best_metric", self.best_metric, *DIRECTIONS)
         _one_of("train.precision", self.precision, "bf16", "fp32")
         if self.seed >= 2**32:
             raise UserError(f"train.seed={self.seed} must be below 2**32.")
+        if self.recompute_layers and self.recompute is False:
+            raise UserError("train.recompute_layers needs train.recompute=true, or null.")
         self.time_limit = math.inf if self.max_time is None else seconds("train.max_time", self.max_time)
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether any layer is recomputed, which ``recompute_layers`` implies."""
+        return bool(self.recompute or self.recompute_layers)
 
 
 @dataclass
@@ -167,6 +175,7 @@ class ParallelSizes:
     expert: int = 1
     sequence: bool = False
     shards: int = 1  # the data-parallel ranks that share one copy of a transformers model's weights
+    expert_tensor: int = 1  # the ranks that share each expert's matrices; it divides `tensor`
 
 
 @dataclass
@@ -175,7 +184,8 @@ class ParallelSettings:
     pipeline: Annotated[int | None, "Stages that share the layers. If null, planned."] = None
     virtual_pipeline: Annotated[int | None, "Interleaved chunks of layers in each pipeline stage"] = None
     context: Annotated[int | None, "Devices that share each micro-batch's tokens. If null, planned."] = None
-    expert: Annotated[int | None, "Data-parallel devices that share each layer's experts. If null, planned."] = None
+    expert: Annotated[int | None, "Devices over which each layer's experts are spread. If null, planned."] = None
+    expert_tensor: Annotated[int | None, "Devices that share each expert's matrices. If null, planned."] = None
     sequence: Annotated[bool | None, "Split the norms' activations too. Needs parallel.tensor. If null, planned."] = (
         None
     )
@@ -184,7 +194,8 @@ class ParallelSettings:
     timeout: Annotated[str, "How long to wait for a collective, or for a silent process"] = "10m"
 
     def __post_init__(self) -> None:
-        _at_least(1, "parallel.", self, "tensor", "pipeline", "virtual_pipeline", "context", "expert", "shard_group")
+        sizes = ("tensor", "pipeline", "virtual_pipeline", "context", "expert", "expert_tensor", "shard_group")
+        _at_least(1, "parallel.", self, *sizes)
         self.timeout_seconds = seconds("parallel.timeout", self.timeout)
         if self.timeout_seconds < 1:
             raise UserError(f"parallel.timeout={self.timeout} must be at least a second.")
@@ -192,6 +203,11 @@ class ParallelSettings:
             raise UserError("parallel.virtual_pipeline interleaves pipeline stages. Set parallel.pipeline as well.")
         if self.sequence and self.split.tensor == 1:
             raise UserError("parallel.sequence splits over the tensor-parallel ranks. Set parallel.tensor as well.")
+        if self.split.tensor % self.split.expert_tensor:
+            raise UserError(
+                f"parallel.expert_tensor={self.expert_tensor} splits experts within the tensor-parallel ranks. "
+                "Set parallel.tensor to a multiple of it."
+            )
         if self.shard_group == 1 and self.shard_weights:
             raise UserError("parallel.shard_weights=true needs a parallel.shard_group of at least 2, or null.")
         if self.shard_group and self.shard_weights is False:
@@ -208,9 +224,16 @@ class ParallelSettings:
     @property
     def split(self) -> ParallelSizes:
         """Returns the parallel sizes, with 1 for each that is unset."""
-        sizes = (size or 1 for size in (self.tensor, self.pipeline, self.virtual_pipeline, self.context, self.expert))
-        tensor, pipeline, chunks, context, expert = sizes
-        return ParallelSizes(tensor, pipeline, chunks, context, expert, bool(self.sequence), self.shard_group or 1)
+        return ParallelSizes(
+            tensor=self.tensor or 1,
+            pipeline=self.pipeline or 1,
+            chunks=self.virtual_pipeline or 1,
+            context=self.context or 1,
+            expert=self.expert or 1,
+            sequence=bool(self.sequence),
+            shards=self.shard_group or 1,
+            expert_tensor=self.expert_tensor or 1,
+        )
 
 
 @dataclass
@@ -236,6 +259,7 @@ class Settings:
     optim: OptimSettings = field(default_factory=OptimSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
+    mlflow: MlflowSettings = field(default_factory=MlflowSettings)
 
     def __post_init__(self) -> None:
         _at_least(1, "", self, "devices")

@@ -80,7 +80,7 @@ def start_world(runs: Sequence[Settings]) -> Iterator[World]:
 @keeping_hub_answers()
 def start_job(world: World, settings: Settings, data_settings: DataSettings, trains: bool) -> Job:
     """Does all that comes before loading weights. The job's settings have the layout that was chosen."""
-    from nemo_mwpo.engine.policy import start_groups  # It imports Megatron, which `start_world` has set up by now.
+    from nemo_mwpo.engine.parallel.groups import start_groups  # It imports Megatron, which `start_world` has set up.
 
     method = settings.make_method()
     current_backend().reset_peak_memory()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_mwpo.data.batches.micro_batches import Cost
 from nemo_mwpo.data.batches.packing import Pack
-from nemo_mwpo.engine.fsdp import ShardedModel
+from nemo_mwpo.engine.parallel.fsdp import ShardedModel
 from nemo_mwpo.models.weight import Weight
 
 if TYPE_CHECKING:

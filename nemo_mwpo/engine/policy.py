@@ -1,75 +1,45 @@
 """Runs batches of pairs through a model that is split over the ranks, with Megatron's pipeline schedule."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import World
-from nemo_mwpo.config.settings import ParallelSettings, Settings
+from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.data.batches.micro_batches import MicroBatcher
-from nemo_mwpo.data.batches.packing import build_pack
+from nemo_mwpo.data.batches.packing import Pack, build_pack
 from nemo_mwpo.data.batches.tree import Tree
 from nemo_mwpo.data.tokens.pairs import Example
 from nemo_mwpo.engine.implementations import implementation_of
 from nemo_mwpo.engine.loaded_model import Chunk
 from nemo_mwpo.engine.lora.layers import add_lora, skipping_zero_adapter
+from nemo_mwpo.engine.parallel.groups import score_groups
 from nemo_mwpo.models.lora.weights import AdapterWeights
 from nemo_mwpo.models.source import ModelSource
 from nemo_mwpo.models.weight import Weight
-from nemo_mwpo.patches.torch_process_groups import open_process_groups
+from nemo_mwpo.patches.megatron.pipeline_shapes import KnownShapes
 from nemo_mwpo.scoring.store import PAIR_SCORES_SHAPE
-from nemo_mwpo.scoring.sums import Group, all_reduce, response_sums
+from nemo_mwpo.scoring.sums import all_reduce, response_sums
 
 Result = TypeVar("Result")
 # Takes a micro-batch's indices in the batch, its scores [pairs, 2, 2] and its token counts [pairs, 2].
 # Returns its loss, and any result for the caller.
 UseScores = Callable[[np.ndarray, Tensor, Tensor], tuple[Tensor, Result]]
-_groups: list[torch.distributed.ProcessGroup] = []  # those that Megatron made for the current layout
-
-
-def start_groups(parallel: ParallelSettings) -> None:
-    """Creates Megatron's process groups for a layout, and destroys those of the layout before it."""
-    split = parallel.split
-    _start_groups(split.tensor, split.pipeline, split.chunks, split.context, split.expert, parallel.timeout_seconds)
-
-
-@functools.lru_cache(maxsize=1)  # A sweep keeps its groups until the layout changes.
-def _start_groups(tensor: int, pipeline: int, chunks: int, context: int, expert: int, timeout: float) -> None:
-    parallel_state.destroy_model_parallel()  # It forgets most groups without destroying them.
-    for group in _groups:
-        if group in open_process_groups():
-            torch.distributed.destroy_process_group(group)
-    others = set(open_process_groups())
-    parallel_state.initialize_model_parallel(
-        tensor,
-        pipeline,
-        chunks if chunks > 1 else None,
-        context_parallel_size=context,
-        expert_model_parallel_size=expert,
-        distributed_timeout_minutes=timeout / 60,
-    )
-    _groups[:] = [group for group in open_process_groups() if group not in others]
-    tensor_parallel.model_parallel_cuda_manual_seed(0)  # Nothing is random, but Megatron forks its generators.
-
-
-def score_groups() -> tuple[Group, Group]:
-    """Returns the process groups over which to all-reduce the last pipeline stages' results, for all ranks to have."""
-    return parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()
 
 
 class Policy:
     """This rank's part of a model in memory: the one in training, or one that only scores, such as the reference.
 
-    Every rank calls `run`, `score` and `reply` together, with the same examples or prompts.
+    Every rank calls `run` and `score` together, with the same examples.
     """
 
     def __init__(
@@ -86,6 +56,7 @@ class Policy:
             adapter = source.adapter_weights(source.kept_adapter)
         self.adapter = adapter
         self.parallel = settings.parallel.split
+        self.recomputes = settings.train.recomputes
         self.source = source
         self.world = world
         self.shard = parallel_state.get_tensor_model_parallel_rank(), self.parallel.tensor  # rank and size
@@ -98,8 +69,6 @@ class Policy:
             cost=self.model.cost,
             multiple=self.parallel.pipeline if self.parallel.chunks > 1 else 1,
         )
-        # A KV cache of this many tokens takes about as much memory as a micro-batch's activations.
-        self._kv_cache_tokens = self.batcher.tokens // self.parallel.context * (1 if settings.train.recompute else 8)
         self._lora_weights: list[tuple[Weight, torch.nn.Parameter]] = []
         if adapter:
             for chunk, module in zip(self.chunks, self.model.modules, strict=True):
@@ -152,43 +121,6 @@ class Policy:
             if not np.isfinite(table[index]).all():
                 return
 
-    @torch.no_grad()
-    def reply(self, prompts: Sequence[np.ndarray], limit: int, stops: Collection[int]) -> list[list[int]]:
-        """Returns greedy replies of up to ``limit`` tokens, on every rank. A reply includes its stop token."""
-        for chunk in self.chunks:
-            chunk.train(False)
-        replies: list[list[int]] = [[] for _ in prompts]
-        for batch in self._generation_batches(prompts, limit):
-            new_tokens = self._max_new_tokens(prompts[batch[0]], limit)
-            generated = self.model.generate([prompts[index] for index in batch], new_tokens, stops)
-            for index, tokens in zip(batch, generated, strict=True):
-                length = next((count for count, token in enumerate(tokens, 1) if token in stops), limit)
-                replies[index] = tokens[:length]
-        return replies
-
-    def _generation_batches(self, prompts: Sequence[np.ndarray], limit: int) -> list[list[int]]:
-        """Returns batches of indices into ``prompts``, longest first. Each fits the KV cache, and has one limit."""
-        batches = []
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        for new_tokens, indices in itertools.groupby(order, lambda index: self._max_new_tokens(prompts[index], limit)):
-            if new_tokens <= 0:
-                continue
-            waiting = list(indices)
-            while waiting:
-                count = max(1, self._kv_cache_tokens // (len(prompts[waiting[0]]) + new_tokens))
-                batches.append(waiting[:count])
-                del waiting[:count]
-        return batches
-
-    def _max_new_tokens(self, prompt: np.ndarray, limit: int) -> int:
-        """Returns how many tokens can be generated after ``prompt``, up to ``limit``."""
-        switch = self.source.rope_switch
-        if switch and len(prompt) <= switch:
-            # Beyond this length LongRoPE changes its frequencies, which would invalidate the KV cache.
-            # The last token is never an input, and so does not count.
-            return min(limit, switch + 1 - len(prompt))
-        return min(limit, self.source.positions - len(prompt))
-
     def run(
         self,
         examples: Sequence[Example],
@@ -203,8 +135,6 @@ class Policy:
         context = parallel_state.get_context_parallel_group()
         trees = [self.tree([examples[index] for index in indices]) for indices in micro_batches]
         lengths = [self._padded(tree.tokens) for tree in trees]
-        if self.parallel.chunks > 1:  # The interleaved schedule gets micro-batches of one length.
-            lengths = [max(lengths)] * len(lengths)
         packs = [
             build_pack(tree, length, context.rank(), context.size())
             for tree, length in zip(trees, lengths, strict=True)
@@ -229,7 +159,17 @@ class Policy:
             seq_length=max(lengths),
             micro_batch_size=1,
             forward_only=forward_only,
+            **self._pipeline_options(packs),
         )
+
+    def _pipeline_options(self, packs: Sequence[Pack]) -> dict[str, object]:
+        """Returns the schedule's arguments that tell it the shapes of the messages between the stages."""
+        if self.parallel.pipeline == 1:
+            return {}
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        shards = self.parallel.tensor if self.parallel.sequence else 1
+        shapes = [(len(pack.tokens) // shards, 1, self.config.hidden_size) for pack in packs]
+        return {"p2p_communicator": KnownShapes(groups.pp, self.config, shapes), "pg_collection": groups}
 
     def _padded(self, tokens: int) -> int:
         """Rounds a micro-batch's length up to what the layout and the backend's kernels need."""

@@ -1,8 +1,10 @@
 """Generates the policy's replies to a few prompts, at the start of a run and at each validation."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
+import torch
 
 from nemo_mwpo.console import say
 from nemo_mwpo.data.tokens.pairs import PairSet
@@ -30,7 +32,7 @@ class Sampler:
             return []
         try:
             with within_memory("Generating replies", "Lower train.sample_prompts, or set it to 0."):
-                replies = policy.reply(self.prompts, self.limit, self.stops)
+                replies = greedy_replies(policy, self.prompts, self.limit, self.stops)
         except CannotReply as error:
             say(f"{error} The run goes on without sample replies.")
             self.indices = []
@@ -51,3 +53,47 @@ def evenly_spaced_pairs(pairs: PairSet, count: int) -> list[int]:
     candidates: Sequence[int] = sorted(first_of_each_prompt.tolist())
     count = min(count, len(candidates))
     return [candidates[number * len(candidates) // count] for number in range(count)]
+
+
+@torch.no_grad()
+def greedy_replies(
+    policy: Policy, prompts: Sequence[np.ndarray], limit: int, stops: Collection[int]
+) -> list[list[int]]:
+    """Returns greedy replies of up to ``limit`` tokens, on every rank. A reply includes its stop token."""
+    for chunk in policy.chunks:
+        chunk.train(False)
+    replies: list[list[int]] = [[] for _ in prompts]
+    for batch in _generation_batches(policy, prompts, limit):
+        new_tokens = _max_new_tokens(policy, prompts[batch[0]], limit)
+        generated = policy.model.generate([prompts[index] for index in batch], new_tokens, stops)
+        for index, tokens in zip(batch, generated, strict=True):
+            length = next((count for count, token in enumerate(tokens, 1) if token in stops), limit)
+            replies[index] = tokens[:length]
+    return replies
+
+
+def _generation_batches(policy: Policy, prompts: Sequence[np.ndarray], limit: int) -> list[list[int]]:
+    """Returns batches of indices into ``prompts``, longest first. Each fits the KV cache, and has one limit."""
+    # A KV cache of this many tokens takes about as much memory as a micro-batch's activations.
+    kv_cache_tokens = policy.batcher.tokens // policy.parallel.context * (1 if policy.recomputes else 8)
+    batches = []
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    for new_tokens, indices in itertools.groupby(order, lambda index: _max_new_tokens(policy, prompts[index], limit)):
+        if new_tokens <= 0:
+            continue
+        waiting = list(indices)
+        while waiting:
+            count = max(1, kv_cache_tokens // (len(prompts[waiting[0]]) + new_tokens))
+            batches.append(waiting[:count])
+            del waiting[:count]
+    return batches
+
+
+def _max_new_tokens(policy: Policy, prompt: np.ndarray, limit: int) -> int:
+    """Returns how many tokens can be generated after ``prompt``, up to ``limit``."""
+    switch = policy.source.rope_switch
+    if switch and len(prompt) <= switch:
+        # Beyond this length LongRoPE changes its frequencies, which would invalidate the KV cache.
+        # The last token is never an input, and so does not count.
+        return min(limit, switch + 1 - len(prompt))
+    return min(limit, policy.source.positions - len(prompt))

@@ -29,6 +29,11 @@ class WandbSettings:
             raise UserError("wandb.project needs the wandb package: pip install wandb")
 
 
+@dataclass
+class MlflowSettings:
+    experiment: Annotated[str | None, "Log to this MLflow experiment. Needs pip install mlflow-skinny."] = None
+
+
 class Dashboards:
     """A context manager that every rank may hold. Only rank 0 writes, and a write that fails is a `UserError`."""
 

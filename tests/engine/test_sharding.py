@@ -30,8 +30,8 @@ def test_losses_gradients_replies_and_exports_are_the_plain_ones(tmp_path, kind,
 
 def _one_layer_whole(*arguments):
     """Fails unless each layer is the only one that is all-gathered when it is called."""
-    from nemo_mwpo.engine.fsdp import ShardedModel
     from nemo_mwpo.engine.hf.layers import layers_of
+    from nemo_mwpo.engine.parallel.fsdp import ShardedModel
 
     calls = []
 

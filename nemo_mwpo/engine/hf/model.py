@@ -14,10 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import World
-from nemo_mwpo.config.settings import Settings
+from nemo_mwpo.config.settings import Settings, TrainSettings
 from nemo_mwpo.data.batches.micro_batches import Cost
 from nemo_mwpo.data.batches.packing import Pack
-from nemo_mwpo.engine.fsdp import ShardedModel, shard_groups
 from nemo_mwpo.engine.hf.attention import use_pack_attention
 from nemo_mwpo.engine.hf.forward import PackForward
 from nemo_mwpo.engine.hf.layers import layers_of, move_to_device, set_value
@@ -25,6 +24,7 @@ from nemo_mwpo.engine.hf.sharded_forward import ShardedForward
 from nemo_mwpo.engine.layout.checks import DTYPES
 from nemo_mwpo.engine.lazy_weights import keep_quantised, owners_of
 from nemo_mwpo.engine.loaded_model import CannotReply, LoadedModel
+from nemo_mwpo.engine.parallel.fsdp import ShardedModel, shard_groups
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.hf.classes import RanOutOfMemory, transformers_errors
 from nemo_mwpo.models.hf.generate import generate_greedily
@@ -45,7 +45,7 @@ class LoadedTransformersModel(LoadedModel):
         self.source = source
         self.world = world
         with world.fail_together():
-            self.chunk = TransformersChunk(source, DTYPES[settings.train.precision], bool(settings.train.recompute))
+            self.chunk = TransformersChunk(source, settings.train)
         self.chunks = [self.chunk]
         self.config = self.chunk.config
         self._groups = shard_groups(settings.parallel) if settings.parallel.shard_weights and world.size > 1 else None
@@ -148,8 +148,9 @@ class TransformersChunk(torch.nn.Module):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, source: TransformersModel, dtype: torch.dtype, recompute: bool) -> None:
+    def __init__(self, source: TransformersModel, train: TrainSettings) -> None:
         super().__init__()
+        dtype = DTYPES[train.precision]
         # Megatron's schedule and optimizer read only the dtypes and their own hooks from this.
         self.config = TransformerConfig(
             num_layers=1, hidden_size=1, num_attention_heads=1, params_dtype=dtype, bf16=dtype == torch.bfloat16
@@ -162,8 +163,8 @@ class TransformersChunk(torch.nn.Module):
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(name in results.trained)
         self._restore_attention = use_pack_attention(self.model) if results.batching == "packed" else None
-        if recompute:  # transformers' own gradient checkpointing works only in training mode.
-            for layer in layers_of(self.model).values():
+        if train.recomputes:  # transformers' own gradient checkpointing works only in training mode.
+            for layer in list(layers_of(self.model).values())[: train.recompute_layers]:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.plain_forward = PackForward(self.model, results.batching, results.head)
         self.log_probs: Callable[[Pack], Tensor] = self.plain_forward

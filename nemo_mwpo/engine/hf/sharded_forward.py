@@ -13,8 +13,8 @@ from nemo_mwpo.cluster.world import World
 from nemo_mwpo.data.batches.packing import Pack, build_pack
 from nemo_mwpo.data.batches.tree import Tree
 from nemo_mwpo.data.tokens.pairs import Example
-from nemo_mwpo.engine.fsdp import ShardedModel
 from nemo_mwpo.engine.hf.forward import PackForward, unpack
+from nemo_mwpo.engine.parallel.fsdp import ShardedModel
 from nemo_mwpo.models.hf.generate import generate_greedily
 
 

@@ -193,7 +193,8 @@ class LayoutSearch:
                 sequence_options = [False, True] if given.tensor else [True]
             for sequence, shards in itertools.product(sequence_options, self._shard_groups()):
                 try:
-                    split = ParallelSizes(tensor, pipeline, given.split.chunks, context, expert, sequence, shards)
+                    split = replace(given.split, tensor=tensor, pipeline=pipeline, context=context, expert=expert)
+                    split = replace(split, sequence=sequence, shards=shards)
                     self._check(split)
                 except UserError:
                     continue

@@ -45,7 +45,8 @@ def transformer_config(model: Architecture, settings: Settings) -> TransformerCo
     stages = [["decoder"] * count for count in stage_layers(model.layers, parallel.pipeline * parallel.chunks)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    recomputed = settings.train.recompute_layers or model.layers
+    recompute = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": recomputed}
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden_size,
@@ -71,13 +72,13 @@ def transformer_config(model: Architecture, settings: Settings) -> TransformerCo
         pipeline_model_parallel_size=parallel.pipeline,
         virtual_pipeline_model_parallel_size=parallel.chunks if interleaved else None,
         pipeline_model_parallel_layout=stages if parallel.pipeline > 1 else None,
-        # With two interleaved stages, a rank's previous and next are the same peer, and batched messages get
-        # swapped. Shapes are always sent in a batch, so an interleaved step pads its packs to one length instead.
+        # With two interleaved stages, a rank's previous and next are the same peer, and batched messages get swapped.
         batch_p2p_comm=not interleaved,
+        batch_p2p_sync=False,  # It guards against a race in releases of torch that are older than any we take.
         overlap_p2p_comm=interleaved,
-        variable_seq_lengths=not interleaved,
+        variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # unused, but its default forbids variable lengths
-        **(recompute if settings.train.recompute else {}),
+        **(recompute if settings.train.recomputes else {}),
     )
 
 

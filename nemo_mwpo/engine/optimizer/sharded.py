@@ -13,8 +13,8 @@ from torch.nn import Parameter
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.config.settings import OptimSettings
-from nemo_mwpo.engine.fsdp import ShardedModel
 from nemo_mwpo.engine.optimizer.base import Optimizer, Slice, zero_moments
+from nemo_mwpo.engine.parallel.fsdp import ShardedModel
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.models.weight import Weight
 from nemo_mwpo.patches.megatron.optimizer import AdamW

@@ -10,7 +10,8 @@ from nemo_mwpo.data.batches.micro_batches import fill
 from nemo_mwpo.data.batches.order import heaviest
 from nemo_mwpo.engine.layout.checks import SAVE_MEMORY
 from nemo_mwpo.engine.optimizer.base import Optimizer
-from nemo_mwpo.engine.policy import Policy, score_groups
+from nemo_mwpo.engine.parallel.groups import score_groups
+from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.engine.scored_set import ScoredSet
 from nemo_mwpo.engine.training.reference import Reference
 from nemo_mwpo.runs.records import Records

@@ -1,0 +1,1 @@
+"""Process groups, and what is sharded over them outside the native layers."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
 
 from nemo_mwpo.backends import use_backend
 
@@ -25,10 +25,16 @@ def _shape(*values: object, **others: object) -> dict[str, Any]:
 SHAPES = {
     "llama-3.2-1b": _shape("llama", 16, 2048, 8192, 32, 8, 64, 128_256, True),
     "llama-3.2-3b": _shape("llama", 28, 3072, 8192, 24, 8, 128, 128_256, True),
+    "llama-3.1-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128, 128_256, False),
+    "llama-3.1-70b": _shape("llama", 80, 8192, 28672, 64, 8, 128, 128_256, False),
     "gemma-3-1b": _shape("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262_144, True, sliding_window=512),
     "qwen3-30b-a3b": _shape(
         "qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151_936, False, moe_intermediate_size=768, num_experts=128
     ),
+    "qwen3-235b-a22b": _shape(
+        "qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151_936, False, moe_intermediate_size=1536, num_experts=128
+    ),
+    "gpt-oss-120b": _shape("gpt_oss", 36, 2880, 2880, 64, 8, 64, 201_088, False, num_local_experts=128),
     "tiny": _shape("llama", 2, 64, 128, 4, 2, 16, 512, True),
 }
 # In tokens, about as in UltraFeedback
@@ -56,6 +62,20 @@ def write_random_pairs(path: Path, count: int, vocabulary: int) -> None:
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
+def config_of(shape: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> PretrainedConfig:
+    special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    return AutoConfig.for_model(**{"max_position_embeddings": 8192} | shape | special)
+
+
+def write_without_weights(shape: dict[str, Any], folder: Path, pairs: int) -> None:
+    """Writes what the planner and the simulation need: a config, a small tokenizer, and pairs.jsonl."""
+    size = min(shape["vocab_size"], 1000)
+    tokenizer = tokenizer_of_numbers(size)
+    tokenizer.save_pretrained(folder)
+    config_of(shape, tokenizer).save_pretrained(folder)
+    write_random_pairs(folder / "pairs.jsonl", pairs, size)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
@@ -69,8 +89,7 @@ def main() -> None:
     shape = SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
     size = shape["vocab_size"]
     tokenizer = tokenizer_of_numbers(size) if options.pairs else AutoTokenizer.from_pretrained(options.tokenizer)
-    special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
-    config = AutoConfig.for_model(**shape, **special, max_position_embeddings=8192)
+    config = config_of(shape, tokenizer)
     torch.manual_seed(0)
     with use_backend().device:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(options.folder)

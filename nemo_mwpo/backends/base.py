@@ -16,6 +16,7 @@ from nemo_mwpo.backends.kernels.blocked_attention import BlockedAttention
 from nemo_mwpo.backends.kernels.elementwise import RMSNorm
 from nemo_mwpo.backends.kernels.gathered_attention import Kernel, attend_by_segment, attend_to_copies
 from nemo_mwpo.backends.kernels.segments import Segments
+from nemo_mwpo.backends.rates import DeviceRates, accelerator_rates
 from nemo_mwpo.errors import UserError
 
 DEVICE_FILES = Path("/dev")
@@ -31,7 +32,6 @@ class MicroBatchSizes(NamedTuple):
 
     usual: int
     largest: int  # The most that the planner takes, where a larger micro-batch is faster.
-    overhead: int  # One pass over a dense model's weights and gradients takes as long as this many tokens.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Backend(ABC):
     collectives: ClassVar[str]  # The backend of torch.distributed.
     # Defaults for the environment of the ranks that we start, which a process reads only as it begins.
     rank_environment: ClassVar[dict[str, str]] = {}
-    micro_batches: ClassVar[MicroBatchSizes] = MicroBatchSizes(usual=4096, largest=16384, overhead=500)
+    micro_batches: ClassVar[MicroBatchSizes] = MicroBatchSizes(usual=4096, largest=16384)
     # The number of logits that the output head works on at a time.
     head_tile: ClassVar[int] = 1 << 24
     # The bytes of logits that the output head keeps for the backward pass, which saves a matmul.
@@ -90,6 +90,10 @@ class Backend(ABC):
     @abstractmethod
     def memory(self, ranks: int) -> int:
         """Returns the bytes that each rank may hold, if the node runs ``ranks`` of them."""
+
+    @abstractmethod
+    def rates(self, dtype: torch.dtype, sharing: int = 1) -> DeviceRates:
+        """Returns this rank's speeds in ``dtype``. On a CPU, ``sharing`` ranks would divide this process's threads."""
 
     def release_memory(self) -> None:
         """Releases the memory of a deleted model, so that the next one need not fit into the gaps that it left."""
@@ -210,6 +214,9 @@ class Accelerator(Backend):
 
     def memory(self, ranks: int) -> int:
         return self.api.get_device_properties(self.device.index).total_memory
+
+    def rates(self, dtype: torch.dtype, sharing: int = 1) -> DeviceRates:
+        return accelerator_rates(self.name, self.api.get_device_name(self.device.index)).for_dtype(dtype)
 
     def release_memory(self) -> None:
         super().release_memory()

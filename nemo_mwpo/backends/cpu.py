@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nemo_mwpo.backends.base import Backend, DeviceProfile, MicroBatchSizes
 from nemo_mwpo.backends.host_memory import host_memory
+from nemo_mwpo.backends.rates import DeviceRates, cpu_rates
 from nemo_mwpo.patches.cuda_calls import redirect_to_cpu
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # Options of glibc's mallopt.
@@ -26,7 +27,7 @@ class CPU(Backend):
     collectives = "gloo"
     # The small blocks that glibc caches keep freed tensors from merging, so that FSDP2's buffers grow the heap.
     rank_environment: ClassVar[dict[str, str]] = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
-    micro_batches = MicroBatchSizes(usual=1024, largest=8192, overhead=90)
+    micro_batches = MicroBatchSizes(usual=1024, largest=8192)
     head_tile = 1 << 20
     kept_logits = 128 << 20
     attention_block = 128
@@ -48,6 +49,9 @@ class CPU(Backend):
 
     def memory(self, ranks: int) -> int:
         return host_memory() // ranks
+
+    def rates(self, dtype: torch.dtype, sharing: int = 1) -> DeviceRates:
+        return cpu_rates(self.matmul_dtype(dtype), share=1 / sharing)
 
     def trim_heap(self) -> None:
         if platform.libc_ver()[0] == "glibc":

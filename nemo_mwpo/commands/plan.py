@@ -1,36 +1,39 @@
-"""``nemo-mwpo plan``: lists the parallel layouts in which a training run fits in memory, best first."""
+"""``nemo-mwpo plan``: lists the parallel layouts in which a training run fits in memory, with their time, best first."""
 
 import json
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, redirect_stdout
 
-from nemo_mwpo.backends import planned_backend
 from nemo_mwpo.config.compose import Keys, parser_for, read_settings
 from nemo_mwpo.config.overrides import as_typed
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.console import say
 from nemo_mwpo.engine.input_loading import open_models, read_data
 from nemo_mwpo.engine.layout.advice import count_devices, why_nothing_fits
-from nemo_mwpo.engine.layout.choice import as_arguments, layout_search
-from nemo_mwpo.engine.layout.memory import gib
-from nemo_mwpo.engine.layout.search import Layout, LayoutSearch, Machine
-from nemo_mwpo.engine.layout.workload import AssumedWorkload
+from nemo_mwpo.engine.layout.choice import as_arguments, describe_layout, layout_search
+from nemo_mwpo.engine.layout.estimates.memory import gib
+from nemo_mwpo.engine.layout.estimates.setup import Machine
+from nemo_mwpo.engine.layout.estimates.storage import decimal_size
+from nemo_mwpo.engine.layout.estimates.workload import ASSUMED_PAIRS, AssumedWorkload
+from nemo_mwpo.engine.layout.layout import Layout
+from nemo_mwpo.engine.layout.machine import planned_machine
+from nemo_mwpo.engine.layout.search import LayoutSearch
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.json_type import Json
 
 _KEYS: Keys = {"nodes": (1, "The nodes to plan for, each with `devices`")}
 _LAYOUTS_SHOWN = 10
-_MAX_RANKS = 16384
 
 
 def main(arguments: list[str]) -> None:
     description = (
-        "List the layouts in which `train` fits, best first. It needs no weights. Without device_memory, it plans for "
-        "this machine. With it, it plans for accelerators of that size, unless backend=cpu."
+        "List the layouts in which `train` fits, best first, with their estimated time and memory. It needs no "
+        "weights. It plans for this machine, unless device or device_memory describes an accelerator."
     )
     parser = parser_for("plan", description, _KEYS)
-    parser.add_argument("--json", action="store_true", help="print each layout's settings and bytes as JSON")
+    parser.add_argument("--json", action="store_true", help="print each layout's settings and estimates as JSON")
     options = parser.parse_intermixed_args(arguments)
     overrides = [text for text in options.overrides if _override_key(text) != "nodes"]
     settings = read_settings(overrides)
@@ -43,12 +46,11 @@ def main(arguments: list[str]) -> None:
         if not layouts:
             say(why_nothing_fits(search))
         elif not options.json:
+            lines = [_format_table(search, layouts), "", "With the first:", *_describe_job(search, layouts[0])]
             command = _train_command(search, layouts[0], overrides)
-            say(f"\n{_format_table(layouts)}\n\nTo train with the first:\n  {command}")
+            say("\n".join(["", *lines, "", f"To train with the first:\n  {command}"]))
     if options.json:
-        print(
-            json.dumps({"layouts": [{"settings": layout.keys(), "memory": layout.memory.total} for layout in layouts]})
-        )
+        print(json.dumps({"layouts": [_as_json(search, layout) for layout in layouts]}))
 
 
 def _override_key(argument: str) -> str:
@@ -64,17 +66,16 @@ def _parse_nodes(arguments: Sequence[str]) -> int:
 
 
 def _describe_machine(settings: Settings, nodes: int) -> Machine:
-    """Prints and returns the machine to plan for. What the settings leave open is taken from this machine."""
-    profile, backend = planned_backend(settings.backend, settings.device_bytes is not None)
-    devices = settings.devices or (backend and backend.device_count()) or 1
-    if devices * nodes > _MAX_RANKS:
-        raise UserError(f"devices × nodes is {devices * nodes:,}, and may be at most {_MAX_RANKS:,}.")
-    memory = settings.device_bytes or (backend and backend.memory(devices))
-    if not memory:
-        raise UserError(f"This machine has no device for backend={settings.backend}. Give device_memory, as in 80GB.")
-    machine = Machine(devices, nodes, memory, profile)
-    kind = "CPU ranks" if profile.is_host else "accelerators"
-    say(f"Planning for {count_devices(machine)} of {gib(memory)} ({kind}), in {settings.train.precision}")
+    """Prints and returns the machine to plan for."""
+    machine = planned_machine(settings, nodes)
+    rates, precision = machine.rates, settings.train.precision
+    kind = "CPU ranks" if machine.profile.is_host else "accelerators"
+    say(f"Planning for {count_devices(machine)} of {gib(machine.memory)} ({kind}), in {precision}")
+    say(
+        f"Times are estimates, for a peak of {rates.flops / 1e12:.4g} TFLOP/s, with {rates.link_bandwidth / 1e9:.3g} "
+        f"GB/s in a node and {rates.network_bandwidth / 1e9:.3g} GB/s between nodes."
+        + ("" if rates.is_known else " That is a guess: give device, as in device=h100, or device_rates.")
+    )
     return machine
 
 
@@ -87,24 +88,54 @@ def _layout_search(settings: Settings, machine: Machine) -> LayoutSearch:
         say(f"{split.capitalize()} data: {pairs.require_pairs().account()}.")
     search = layout_search(settings, machine, model, reference, data, trains=True)
     if isinstance(search.workload, AssumedWorkload):
+        pairs = "pairs" if settings.train.max_steps else f"{ASSUMED_PAIRS:,} pairs"
         say(
-            f"Without data.train, this assumes up to {search.workload.length:,} tokens in a prompt and one response, "
+            f"Without data.train, this assumes {pairs} with {search.workload.length:,} tokens in a prompt and one response, "
             "half of them the prompt's. data.max_length sets another length."
         )
     return search
 
 
-def _format_table(layouts: Sequence[Layout]) -> str:
-    """Returns a table of the best layouts: their settings, and their peak memory in GiB, in all and by use."""
+def _as_json(search: LayoutSearch, layout: Layout) -> Json:
+    return {
+        "settings": layout.keys(),
+        "memory": layout.memory.total,
+        "step_seconds": layout.step.total,
+        "hours": search.job_seconds(layout) / 3600,
+        "checkpoint_bytes": search.storage.checkpoint,
+    }
+
+
+def _describe_job(search: LayoutSearch, layout: Layout) -> Iterator[str]:
+    """Yields lines with all that the job is estimated to need."""
+    machine, storage, steps = search.machine, search.storage, search.workload.steps
+    yield from describe_layout(search, layout)
+    hours = search.job_seconds(layout) / 3600
+    yield (
+        f"Estimated time of {steps:,} steps and the reference's scoring: {_hours(hours)} hours, or "
+        f"{_hours(hours * machine.ranks)} device-hours. Start-up, validations and the export come on top."
+    )
+    yield (
+        f"Estimated disk: up to {decimal_size(storage.most_on_disk(search.settings.train, steps))}, with "
+        f"{decimal_size(storage.checkpoint)} for each checkpoint and {decimal_size(storage.export)} for the export"
+    )
+    on_a_node = machine.devices * layout.memory.total if machine.profile.is_host else storage.on_a_node(machine)
+    yield f"Estimated host memory: {gib(on_a_node)} on each node"
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+
+
+def _format_table(search: LayoutSearch, layouts: Sequence[Layout]) -> str:
+    """Returns a table of the best layouts: their settings, time and peak memory."""
     shown = layouts[:_LAYOUTS_SHOWN]
-    uses = list(dict.fromkeys(use for layout in shown for use, size in layout.memory.uses.items() if size))
-    uses.sort(key=lambda use: use == "process")  # It stays last, whatever the later layouts add.
-    keys = [key for key in shown[0].keys() if key != "devices"]  # noqa: SIM118
-    rows = [[*(key.partition(".")[2] for key in keys), "GiB", *uses, "fullest in"]]
+    keys = sorted({key for layout in shown for key in layout.keys()} - {"devices"})  # noqa: SIM118
+    rows = [[*(key.partition(".")[2] for key in keys), "s/step", "hours", "GiB", "fullest in"]]
     for layout in shown:
         settings, memory = layout.keys(), layout.memory
-        sizes = (f"{size / 2**30:.1f}" for size in (memory.total, *(memory.uses.get(use, 0) for use in uses)))
-        rows.append([*(as_typed(settings[key]) for key in keys), *sizes, memory.phase])
+        figures = f"{layout.step.total:.3g}", _hours(search.job_seconds(layout) / 3600), f"{memory.total / 2**30:.1f}"
+        rows.append([*(as_typed(settings[key]) if key in settings else "" for key in keys), *figures, memory.phase])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     if len(layouts) > _LAYOUTS_SHOWN:

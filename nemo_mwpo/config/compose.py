@@ -26,16 +26,18 @@ Keys = dict[str, tuple[object, str]]  # each key's default and meaning
 _DEFAULT_METHOD = "dpo"
 _TEXT_KEYS = (
     *("recipe", "backend", "output_dir", "cache_dir", "model.name", "reference.name", "data.chat_template"),
-    *("data.system_prompt", "data.train", "data.validation", "train.max_time", "parallel.timeout", "device_memory"),
+    *("data.system_prompt", "data.train", "data.validation", "train.max_time", "parallel.timeout"),
+    *("device", "device_memory"),
 )
 # Prefixes of the keys that a command uses. `evaluate` and `inspect` accept the rest, so that a recipe serves all three.
 _INSPECTED = ("recipe", "method", "model.", "data.", "cache_dir")
 _SCORING = ("train.global_batch", "train.micro_batch", "train.precision", "train.transformer_engine", "train.max_time")
+_PLANNED = ("train.recompute", "train.epochs", "train.max_steps", "train.keep", "train.save", "train.validation")
 _KEY_PREFIXES = {
     "inspect": _INSPECTED,
     "evaluate": (*_INSPECTED, *_SCORING, "reference.", "backend", "device", "output_dir", "parallel."),
     "aligner": ("method", "reference.", "backend", "cache_dir", "accept_changed_data", "train.restart"),
-    "plan": (*_INSPECTED, *_SCORING[:3], "reference.", "backend", "device", "parallel.", "train.recompute", "lora."),
+    "plan": (*_INSPECTED, *_SCORING[:3], *_PLANNED, "reference.", "backend", "device", "parallel.", "lora."),
     "doctor": ("backend", "devices"),
 }
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from nemo_mwpo.backends.rates import DEVICE_MODELS
 from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.data.tokens.pairs import PairSet
 from nemo_mwpo.destinations import require_local
@@ -124,6 +125,11 @@ class TrainSettings:
         self.time_limit = math.inf if self.max_time is None else seconds("train.max_time", self.max_time)
 
     @property
+    def itemsize(self) -> int:
+        """The bytes in a weight or an activation."""
+        return 2 if self.precision == "bf16" else 4
+
+    @property
     def recomputes(self) -> bool:
         """Whether any layer is recomputed, which ``recompute_layers`` implies."""
         return bool(self.recompute or self.recompute_layers)
@@ -237,12 +243,24 @@ class ParallelSettings:
 
 
 @dataclass
+class RateSettings:
+    tflops: Annotated[float | None, "A device's peak TFLOP/s in train.precision, for MFU and for planning"] = None
+    memory_bandwidth: Annotated[float | None, "Its memory's GB/s"] = None
+    link_bandwidth: Annotated[float | None, "Its GB/s to the other devices of its node, one way"] = None
+    network_bandwidth: Annotated[float | None, "Its GB/s to other nodes, one way: 50 for a card of 400 Gb/s"] = None
+
+    def __post_init__(self) -> None:
+        _at_least(1e-3, "device_rates.", self, *vars(self))
+
+
+@dataclass
 class Settings:
     """All settings of a job. A field's annotation is its meaning in ``--help`` and in docs/settings.md."""
 
     method: dict[str, Any] = field(default_factory=dict)  # "name", and its settings; OmegaConf has no `object`
     backend: Annotated[str, "The kind of device: cpu, cuda, ascend, or auto to detect it"] = "auto"
     devices: Annotated[int | None, "Processes per node. If null, torchrun's, srun's, all accelerators, or 1."] = None
+    device: Annotated[str | None, f"The device to plan for: {', '.join(DEVICE_MODELS)}. If null, detected."] = None
     device_memory: Annotated[str | None, "The memory to plan for in each rank, as in 80GB. If null, detected."] = None
     output_dir: Annotated[str | None, "The run's folder. If null, in outputs/: METHOD, sweep or evaluate."] = None
     cache_dir: Annotated[
@@ -258,11 +276,18 @@ class Settings:
     train: TrainSettings = field(default_factory=TrainSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    device_rates: RateSettings = field(default_factory=RateSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     mlflow: MlflowSettings = field(default_factory=MlflowSettings)
 
     def __post_init__(self) -> None:
         _at_least(1, "", self, "devices")
+        self.device = self.device and self.device.lower()
+        if self.device is not None and self.device not in DEVICE_MODELS:
+            raise UserError(
+                f"device={self.device} is not one of {', '.join(DEVICE_MODELS)}. For another, give device_memory and "
+                "device_rates. To choose cpu, cuda or ascend, set backend; for a number of devices, set devices."
+            )
         require_local(self.output_dir, "output_dir")
         require_local(self.cache_dir, "cache_dir")
         if self.output_dir:  # Path's own would raise for a name such as ~draft.

@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 
 from nemo_mwpo.backends import current_backend, use_backend
 from nemo_mwpo.cluster import signals
-from nemo_mwpo.cluster.launch import start_local_ranks, started_ranks
+from nemo_mwpo.cluster.launch import start_local_ranks
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.console import say
@@ -21,7 +21,7 @@ from nemo_mwpo.engine.input_loading import check_weights, fetch_inputs, fetch_we
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.layout.checks import data_parallel_size
 from nemo_mwpo.engine.layout.choice import choose_layout
-from nemo_mwpo.engine.layout.search import Machine
+from nemo_mwpo.engine.layout.machine import running_machine
 from nemo_mwpo.engine.megatron_setup import require_library_versions, set_up_megatron
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.hub_answers import hub_answers, keeping_hub_answers
@@ -128,7 +128,7 @@ def _lock_folder(settings: Settings, world: World) -> RunFolder:
 
 def _with_layout(settings: Settings, inputs: Inputs, world: World, trains: bool) -> Settings:
     """Returns ``settings`` with the planner's choice for whatever the user has left open."""
-    machine = _machine(world, settings)
+    machine = running_machine(settings, world)
     layout = world.on_rank_zero(partial(choose_layout, settings, machine, inputs, trains))
     settings = layout.applied_to(settings)
     # A number of devices that an outside launcher chose is recorded only if it is also the default.
@@ -178,11 +178,3 @@ def _download(world: World, fetch: Callable[[], None]) -> None:
         with world.fail_together():
             if world.rank > 0 and os.environ.get("LOCAL_RANK", "0") == "0":
                 fetch()
-
-
-def _machine(world: World, settings: Settings) -> Machine:
-    """Describes the hardware for the planner, with the memory of the rank that has least."""
-    backend = current_backend()
-    devices, nodes = started_ranks() or (1, 1)
-    memory = min(world.gather(settings.device_bytes or backend.memory(devices)))
-    return Machine(devices, nodes, memory, backend.profile())

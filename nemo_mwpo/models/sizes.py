@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -33,9 +34,16 @@ class LayerSize:
     by_rows: Counter[int] = field(default_factory=Counter)  # those that FSDP2 can shard, by their first dimension
     outside: float = 0  # activations outside the tensor-parallel region, which sequence parallelism splits
     inside: float = 0  # activations inside that region
-    routed: float = 0  # the experts' inputs and outputs, which are not split
+    routed: float = 0  # the rows that the experts keep, which are not split
+    inside_experts: float = 0  # the activations between an expert's two matmuls
     queries: float = 0  # elements in a token's queries
     keys: float = 0  # elements in its keys and values, which context parallelism all-gathers
+    # For the estimate of time
+    multiplied: float = 0  # the parameters that a token is multiplied with, outside the routed experts
+    multiplied_in_experts: float = 0
+    attention: Counter[int | None] = field(default_factory=Counter)  # elements multiplied for each key, by window
+    dispatched: float = 0  # elements that a token sends to its experts
+    tensor_blocks: int = 0  # attention and MLPs, each of which enters and leaves the tensor-parallel region
 
     def padding(self, shards: int) -> float:
         """Returns the factor by which the layer grows when FSDP2 pads its first dimensions to multiples of ``shards``.
@@ -46,7 +54,13 @@ class LayerSize:
         return padded / self.by_rows.total() if padded else 1
 
 
-@dataclass(frozen=True, kw_only=True)
+def sum_of(layers: Sequence[LayerSize]) -> LayerSize:
+    """Returns the sizes of several layers together."""
+    totals = vars(LayerSize())
+    return LayerSize(**{name: sum((getattr(x, name) for x in layers), zero) for name, zero in totals.items()})
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ModelSize:
     """Holds all that the planner needs to know of a model."""
 
@@ -57,19 +71,32 @@ class ModelSize:
     tied: bool  # The head shares its weight with the embeddings.
     largest: int  # elements in the largest matrix of any layer
     others: int  # parameters outside the layers, the embeddings and the head
-    active_parameters: float  # those of the layers that one token passes through
     split_limits: SplitLimits | None  # None if the model takes no model parallelism
     rope_switch: int | None  # see `ModelSource`
     shares_prefixes: bool  # see `ModelSource`
     has_exact_activations: bool  # If not, the layers' activations are rough estimates.
     probed_parameters: int  # those that the probe holds in float32, or 0 if the model needs no probe
+    is_quantised: bool = False  # whether the layers' matrices stay in 4 bits
 
     @property
     def is_shardable(self) -> bool:
         """Whether FSDP2 can shard the weights, which takes the place of model parallelism for a transformers model."""
         return self.split_limits is None
 
-    is_quantised: bool = False  # whether the layers' matrices stay in 4 bits
+    @cached_property
+    def all_layers(self) -> LayerSize:
+        return sum_of(self.layers)
+
+    @cached_property
+    def layer_kinds(self) -> list[int]:
+        """For each layer, the number of the first one that has the same sizes."""
+        first: dict[str, int] = {}
+        return [first.setdefault(repr(layer), number) for number, layer in enumerate(self.layers)]
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The layers' sliding windows. None is full attention."""
+        return list(self.all_layers.attention)
 
     @property
     def embedding_parameters(self) -> int:
@@ -80,6 +107,4 @@ class ModelSize:
     def parameters(self) -> int:
         """The number of parameters in the whole model."""
         tables = 1 if self.tied else 2
-        return (
-            int(sum(layer.parameters.sum() for layer in self.layers)) + tables * self.embedding_parameters + self.others
-        )
+        return int(self.all_layers.parameters.sum()) + tables * self.embedding_parameters + self.others

@@ -35,7 +35,9 @@ class Values:
         storage = tensor.untyped_storage()
         if storage not in self._copies:
             self._copies[storage] = torch.ones(storage.nbytes() // tensor.itemsize, dtype=tensor.dtype)
-        return self._copies[storage].view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return (
+            self._copies[storage].view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        )
 
     def follow(self, operator: OpOverload, arguments: Sequence[Any], options: Mapping[str, Any], result: Any) -> None:
         """Repeats an operation on the host, if it has made ``result`` out of integers."""

@@ -6,15 +6,18 @@ from dataclasses import replace
 from nemo_mwpo.config.overrides import as_typed
 from nemo_mwpo.config.settings import ParallelSettings
 from nemo_mwpo.engine.layout.checks import OLDEST_TORCH_FOR_SHARDING, torch_can_shard
-from nemo_mwpo.engine.layout.memory import gib
-from nemo_mwpo.engine.layout.search import LayoutSearch, Machine
-from nemo_mwpo.engine.layout.workload import AssumedWorkload
+from nemo_mwpo.engine.layout.estimates.memory import gib
+from nemo_mwpo.engine.layout.estimates.setup import Machine
+from nemo_mwpo.engine.layout.estimates.workload import AssumedWorkload
+from nemo_mwpo.engine.layout.notices import long_rows_notice
+from nemo_mwpo.engine.layout.search import LayoutSearch
 from nemo_mwpo.errors import UserError
 
 _SUGGESTED_LORA_RANK = 16
 _MIN_LENGTH = 128
 _DEVICES_PER_NODE = 8
 _MAX_RANKS = 1024
+_OPTIONAL_KEYS = ("parallel.virtual_pipeline", "parallel.expert_tensor", "train.recompute_layers")  # of a layout
 
 
 def why_nothing_fits(search: LayoutSearch) -> str:
@@ -24,6 +27,8 @@ def why_nothing_fits(search: LayoutSearch) -> str:
         f"{search.model.name} does not fit on {count_devices(machine)} of {gib(machine.memory)}. The layout that "
         f"needs least takes {smallest.memory}, at {smallest.longest:,} tokens."
     ]
+    if notice := long_rows_notice(search, None):
+        lines.append(notice)
     remedies = [f"  - {remedy}" for remedy in _remedies(search)]
     if remedies:
         lines += ["Each of these would fit:", *remedies]
@@ -85,7 +90,7 @@ def _quantisation_changes(search: LayoutSearch) -> str | None:
 def _with_any_layout(search: LayoutSearch) -> LayoutSearch:
     """Returns the search without the user's layout settings."""
     settings = search.settings
-    train = replace(settings.train, recompute=None, micro_batch_tokens=None)
+    train = replace(settings.train, recompute=None, recompute_layers=None, micro_batch_tokens=None)
     return replace(search, settings=replace(settings, train=train, parallel=ParallelSettings()))
 
 
@@ -97,7 +102,7 @@ def _layout_changes(search: LayoutSearch) -> str | None:
         return None
     given = {f"train.{name}": value for name, value in vars(settings.train).items()}
     given |= {f"parallel.{name}": value for name, value in vars(settings.parallel).items()}
-    chosen = {"parallel.virtual_pipeline": None} | layout.keys()
+    chosen = dict.fromkeys(_OPTIONAL_KEYS) | layout.keys()
     changes = [f"{key}={as_typed(value)}" for key, value in chosen.items() if given.get(key) not in (None, value)]
     return f"Other settings than those given: {' '.join(changes)}"
 
@@ -107,7 +112,7 @@ def _length_that_fits(search: LayoutSearch) -> int | None:
     rounded_up = 1 << (search.workload.length - 1).bit_length()
     length = rounded_up // 2
     while length >= _MIN_LENGTH:
-        if replace(search, workload=AssumedWorkload.of(length, search.settings)).can_fit():
+        if replace(search, workload=AssumedWorkload.of(length, search.model, search.settings)).can_fit():
             return length
         length //= 2
     return None

@@ -13,8 +13,9 @@ from nemo_mwpo.models.source import ModelSource
 
 def parameters_per_rank(count: np.ndarray, split: ParallelSizes) -> tuple[float, float]:
     """Returns how many dense and how many expert parameters one rank holds, of a count from `LayerSize`."""
-    experts = count[EXPERT_WHOLE] + count[EXPERT_SPLIT] / split.tensor
-    return count[WHOLE] + count[SPLIT] / split.tensor, experts / split.expert
+    counts = count.tolist()  # Python's floats are faster than NumPy's.
+    experts = counts[EXPERT_WHOLE] + counts[EXPERT_SPLIT] / split.expert_tensor
+    return counts[WHOLE] + counts[SPLIT] / split.tensor, experts / split.expert
 
 
 def size_of(model: ModelSource, targets: Sequence[str] | None = None) -> ModelSize:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _IN_A_LAYER = re.compile(r".*?\.\d+\.")
+_OF_ANOTHER_MODALITY = re.compile("vision|visual|audio")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # The activations that transformers keeps for each input and output of a matrix, with the norms and gates between them
 _KEPT_AROUND_A_MATRIX = 1.25
@@ -39,7 +40,6 @@ def estimated_size(
     active_share = per_token / experts if isinstance(per_token, int) and isinstance(experts, int) else 1
     layers: dict[str, LayerSize] = {}
     others = largest = 0
-    idle = 0.0  # the parameters of the experts that a token does not reach
     for name, shape in shapes.items():
         prefix = _IN_A_LAYER.match(name)
         if not prefix:
@@ -58,7 +58,10 @@ def estimated_size(
                 layer.adapter[WHOLE] += inputs_and_outputs
             share = active_share if len(shape) == 3 or OF_AN_EXPERT.search(name) else 1
             layer.inside += _KEPT_AROUND_A_MATRIX * inputs_and_outputs * share
-            idle += (1 - share) * math.prod(shape)
+            if not _OF_ANOTHER_MODALITY.search(name):
+                layer.multiplied += share * math.prod(shape)
+                if name.endswith(".o_proj.weight"):
+                    layer.attention[_window(settings, prefix[0])] += 2 * shape[1]
     vocabulary, hidden = embeddings.shape[-2:]
     tied = head is None or head is embeddings
     found = list(layers.values()) or [LayerSize()]
@@ -70,10 +73,16 @@ def estimated_size(
         tied=tied,
         largest=largest,
         others=others,
-        active_parameters=sum(layer.parameters.sum() for layer in found) - idle,
         split_limits=None,
         rope_switch=None,
         shares_prefixes=False,  # Only the probe can tell, and it runs after the layout is chosen.
         has_exact_activations=False,
         probed_parameters=sum({role_of(name, x.shape): x.numel() for name, x in model.named_parameters()}.values()),
     )
+
+
+def _window(settings: object, layer: str) -> int | None:
+    """Returns the sliding window of the layer whose parameters' names begin with ``layer``, if the config names it."""
+    number = int(layer.split(".")[-2])
+    kinds = getattr(settings, "layer_types", None) or []
+    return getattr(settings, "sliding_window", None) if kinds[number : number + 1] == ["sliding_attention"] else None

@@ -1,6 +1,7 @@
 """Counts a native model's parameters and activations from its architecture."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 
 from nemo_mwpo.models.native.architecture import Architecture
@@ -35,6 +36,10 @@ def native_size(name: str, model: Architecture, adapts: Callable[[str], bool]) -
         layer.parameters[own] += size
         largest = max(largest, size)
         for part, shape in weight.parts.items():
+            if len(shape) == 2 and model.experts and whole == EXPERT_WHOLE:
+                layer.multiplied_in_experts += math.prod(shape) * model.experts.per_token / model.experts.count
+            elif len(shape) == 2:
+                layer.multiplied += math.prod(shape)
             if len(shape) == 2 and not weight.key.endswith(_ROUTERS):
                 layer.quantisable[own] += math.prod(shape)
             if len(shape) == 2 and adapts(part):  # One LoRA factor is split as its matrix is, and the other is whole.
@@ -49,7 +54,6 @@ def native_size(name: str, model: Architecture, adapts: Callable[[str], bool]) -
         tied=model.tied,
         largest=largest,
         others=model.hidden_size,
-        active_parameters=model.layers * model.layer_parameters(),
         split_limits=split_limits(model),
         rope_switch=model.rope_switch,
         shares_prefixes=True,
@@ -70,7 +74,7 @@ def split_limits(model: Architecture) -> SplitLimits:
 
 
 def _activations(model: Architecture, layer: int) -> LayerSize:
-    """Counts the activations that a layer keeps of each token for the backward pass."""
+    """Counts the activations that a layer keeps of each token for the backward pass, and those that it sends."""
     family = FAMILIES[model.family]
     hidden = model.hidden_size
     queries = outputs = model.heads * model.head_size
@@ -82,7 +86,7 @@ def _activations(model: Architecture, layer: int) -> LayerSize:
         keys = queries + outputs
         compressed = 2 * ((latent.query_rank or 0) + latent.key_rank)
     experts = model.experts_in(layer)
-    units = experts.per_token * experts.size + experts.shared_size if experts else model.ffn_size
+    units = experts.shared_size if experts else model.ffn_size
     return LayerSize(
         # The input of each norm, of attention and of the MLP. A router keeps its own copy in float32.
         outside=hidden * (sum(map(bool, family.norms)) + 2 + bool(experts)) + compressed,
@@ -90,4 +94,8 @@ def _activations(model: Architecture, layer: int) -> LayerSize:
         routed=2 * experts.per_token * hidden if experts else 0,
         queries=queries,
         keys=keys,
+        inside_experts=3 * experts.per_token * experts.size if experts else 0,
+        attention=Counter({model.window(layer): queries + outputs}),
+        dispatched=experts.per_token * hidden if experts else 0,
+        tensor_blocks=1 + bool(units),
     )

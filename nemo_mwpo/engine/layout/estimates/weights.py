@@ -1,14 +1,13 @@
 """Estimates the bytes of one rank's weights, whole or sharded, and of FSDP2's buffers. 4 is the size of a float32."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from nemo_mwpo.config.settings import ParallelSizes
+from nemo_mwpo.engine.layout.estimates.stages import Stage
 from nemo_mwpo.engine.layout.sizes import parameters_per_rank
-from nemo_mwpo.engine.layout.stages import Stage
 from nemo_mwpo.models.lora import nf4
 from nemo_mwpo.models.sizes import LayerSize
 
@@ -26,9 +25,12 @@ class WeightMemory:
     @property
     def parameters(self) -> tuple[float, float]:
         """The numbers of dense and of expert parameters on a rank, before any sharding."""
-        counts = np.sum([layer.parameters for layer in self.stage.layers], 0)
-        dense, experts = parameters_per_rank(counts, self.split)
+        dense, experts = parameters_per_rank(self.stage.total.parameters, self.split)
         return dense + self.outside_layers, experts
+
+    def trained(self, lora_rank: int | None) -> tuple[float, float]:
+        """Returns the numbers of dense and of expert parameters that get gradients."""
+        return parameters_per_rank(lora_rank * self.stage.total.adapter, self.split) if lora_rank else self.parameters
 
     @property
     def outside_layers(self) -> float:
@@ -43,23 +45,20 @@ class WeightMemory:
 
     def size(self) -> float:
         """Returns the bytes of the weights that the model computes with, before any sharding."""
-        return self.size_of(self.stage.layers) + self.itemsize * self.outside_layers
+        return self.size_of(self.stage.total) + self.itemsize * self.outside_layers
 
-    def size_of(self, layers: Sequence[LayerSize]) -> float:
-        """Returns the bytes of some layers' weights."""
-        parameters = self._count([layer.parameters for layer in layers])
-        quantised = self._count([layer.quantisable for layer in layers]) if self.stage.model.is_quantised else 0
+    def size_of(self, layer: LayerSize) -> float:
+        """Returns the bytes of a layer's weights."""
+        parameters = sum(parameters_per_rank(layer.parameters, self.split))
+        quantised = sum(parameters_per_rank(layer.quantisable, self.split)) if self.stage.model.is_quantised else 0
         return self.itemsize * (parameters - quantised) + _NF4_ITEMSIZE * quantised
 
     def dequantised(self) -> float:
         """Returns the bytes of the one matrix, or of the one layer's experts, that is dequantised at a time."""
         if not self.stage.model.is_quantised:
             return 0
-        _, experts = parameters_per_rank(np.max([layer.quantisable for layer in self.stage.layers], 0), self.split)
+        _, experts = parameters_per_rank(np.max([layer.quantisable for layer in self.stage.kinds], 0), self.split)
         return self.itemsize * max(self.matrix, experts)
-
-    def _count(self, counts: Sequence[np.ndarray]) -> float:
-        return sum(parameters_per_rank(np.sum(counts, 0), self.split))
 
 
 @dataclass(frozen=True)
@@ -133,4 +132,4 @@ class ShardedMemory:
     @cached_property
     def _layer_sizes(self) -> list[float]:
         """The bytes of each all-gathered layer, with FSDP2's padding."""
-        return [self.weights.size_of([layer]) * layer.padding(self._shards) for layer in self.weights.stage.layers]
+        return [self.weights.size_of(layer) * layer.padding(self._shards) for layer in self.weights.stage.layers]

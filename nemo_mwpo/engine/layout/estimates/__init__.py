@@ -1,0 +1,1 @@
+"""Estimates the memory, traffic, time and storage of one layout."""

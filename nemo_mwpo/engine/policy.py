@@ -59,7 +59,6 @@ class Policy:
         self.recomputes = settings.train.recomputes
         self.source = source
         self.world = world
-        self.shard = parallel_state.get_tensor_model_parallel_rank(), self.parallel.tensor  # rank and size
         self.model = implementation_of(source).build(source, settings, world)
         self.config = self.model.config
         self.chunks = self.model.chunks

@@ -21,6 +21,7 @@ class SplitLimits:
     layers: int
     tensor: Mapping[str, int]  # what tensor parallelism must divide, by its name in an error message
     experts: int | None  # in each MoE layer
+    expert_units: int | None  # in each expert, which ``parallel.expert_tensor`` must divide
 
 
 @dataclass
@@ -33,7 +34,7 @@ class LayerSize:
     by_rows: Counter[int] = field(default_factory=Counter)  # those that FSDP2 can shard, by their first dimension
     outside: float = 0  # activations outside the tensor-parallel region, which sequence parallelism splits
     inside: float = 0  # activations inside that region
-    routed: float = 0  # the experts' inputs and outputs, which are not split
+    routed: float = 0  # the experts' inputs, of which a rank has the fraction expert_tensor / tensor
     queries: float = 0  # elements in a token's queries
     keys: float = 0  # elements in its keys and values, which context parallelism all-gathers
 

@@ -94,5 +94,8 @@ def test_a_layout_that_does_not_fit_is_refused_with_one_that_does(tmp_path, llam
     job = job_of(tmp_path, "mixtral")
     (job.model / "model.safetensors").unlink()
     job.run("parallel.expert=3", ranks=3).refused("does not divide the 4 experts", "Choose from 1, 2, 4")
-    job.run("parallel.expert=2", "parallel.tensor=2", ranks=2).refused("multiple of 4 ranks")
+    split = ["parallel.tensor=2", "parallel.expert_tensor=2"]
+    job.run("parallel.expert=2", *split, ranks=2).refused("multiple of 4 ranks", "a divisor of 1")
+    odd = job_of(tmp_path / "odd", "qwen3_moe", moe_intermediate_size=9)
+    odd.run(*split, ranks=2).refused("parallel.expert_tensor=2 does not divide the 9 units in each expert")
     Job(tmp_path, llama).run("parallel.expert=2", ranks=2).refused("no experts", "parallel.expert=1")

@@ -27,7 +27,7 @@ LAYOUTS = {
     "qwen2_moe": (4, [*SPLIT, "parallel.expert=2"]),
     "qwen3_moe": (2, ["parallel.context=2", "parallel.expert=2", "train.recompute=true"]),
     "deepseek_v3": (8, [*SPLIT, "parallel.pipeline=2", "parallel.expert=2"]),
-    "gpt_oss": (4, ["parallel.tensor=2", "parallel.expert=2"]),
+    "gpt_oss": (4, ["parallel.tensor=2", "parallel.expert=2", "parallel.expert_tensor=2"]),
 }
 
 

@@ -29,7 +29,11 @@ SIZES = {"hidden_size": 64, "intermediate_size": 192, "moe_intermediate_size": 6
 CASES = {
     "tensor and pipeline": ("llama", 4, [*SPLIT, "parallel.pipeline=2", "train.recompute=true"]),
     "experts": ("qwen2_moe", 4, ["parallel.tensor=2", "parallel.context=2", "parallel.expert=2"]),
-    "transposed experts": ("gpt_oss", 2, ["parallel.tensor=2", "lora.targets=[q_proj,down_proj]"]),
+    "transposed experts": (
+        "gpt_oss",
+        2,
+        [*SPLIT, "parallel.expert_tensor=2", "lora.targets=[q_proj,k_proj,down_proj]"],
+    ),
     "transformers": ("gpt_oss", 1, [OWN_CODE]),
     "sharded": ("gpt2", 3, [SHARDED]),
     "sharded experts": ("qwen3_moe", 2, [OWN_CODE, SHARDED, "train.recompute=true"]),

@@ -2,7 +2,7 @@
 
 import torch
 
-from nemo_mwpo.backends.kernels import elementwise, routing
+from nemo_mwpo.backends.kernels import elementwise
 from nemo_mwpo.scoring import head
 
 CLAMP = (1.702, 0.75)
@@ -18,8 +18,7 @@ def calls(tokens, dtype, device="cpu", size=64):
     cos, sin, wide = *random(2, tokens, 1, 32, dtype=torch.float32), random(2, tokens, dtype=torch.float32)
     heads, hidden, both = random(tokens, 4, 6, 64), random(tokens, 1, size), random(tokens, 1, 2 * size)
     gain, scale, slope = random(size, dtype=torch.float32), wide[0].abs().view(-1, 1, 1), random(tokens, 1, size)
-    order = torch.randperm(2 * tokens, generator=generator).to(device)
-    rows, places, weights = random(2 * tokens, size), order.argsort().view(-1, 2), random(tokens, 2)
+    weights = wide[1, :, None].abs()
     logits, bias = random(tokens, width), random(tokens + width)[tokens:]
     labels = torch.randint(-width // 2, 2 * width, (tokens,), generator=generator).to(device)
     return {
@@ -32,10 +31,12 @@ def calls(tokens, dtype, device="cpu", size=64):
         "gated_backward": (elementwise.gated_backward, both, slope, "silu", None),
         "gated_backward, GELU": (elementwise.gated_backward, both, slope, "gelu_tanh", None),
         "gated_backward, clamped": (elementwise.gated_backward, both[:, 0], slope[:, 0], "silu", CLAMP),
+        "weighted": (elementwise.weighted, both[:, 0], weights, "silu", None),
+        "weighted_backward": (elementwise.weighted_backward, both[:, 0], weights, slope[:, 0], "silu", None),
+        "weighted_backward, clamped": (elementwise.weighted_backward, both[:, 0], weights, slope[:, 0], "silu", CLAMP),
         "rms_norm": (elementwise.rms_norm, hidden, gain, 1e-6),
         "rms_norm_backward": (elementwise.rms_norm_backward, hidden, gain, scale, slope, True),
         "rms_norm_backward, frozen": (elementwise.rms_norm_backward, hidden, gain, scale, slope, False),
-        "unpermute_backward": (routing.unpermute_backward, rows, weights, order, places, slope[:, 0]),
         "tile_sums": (head.tile_sums, logits, None, labels, None, False),
         "tile_sums, with all": (head.tile_sums, logits, bias, labels, 3.0, True),
         "tile_gradients": (head.tile_gradients, logits, None, labels, None, wide[0] + 9, wide[1]),

@@ -71,9 +71,52 @@ class GatedActivation(torch.autograd.Function):
         return gated_backward(gate_up, grad_output, ctx.activation, ctx.clamp), None, None
 
 
+class WeightedActivation(torch.autograd.Function):
+    """Computes `GatedActivation` on ``[rows, 2 × size]``, times each row's float32 routing weight, ``[rows, 1]``.
+
+    The expert's next layer is linear, so this weights its output, which the backward pass then does not need.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor, activation: str, clamp: Clamp) -> Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        ctx.activation, ctx.clamp = activation, clamp
+        return weighted(gate_up, weights, activation, clamp)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        grad_gate_up, grad_weights = weighted_backward(*ctx.saved_tensors, grad_output, ctx.activation, ctx.clamp)
+        return grad_gate_up, grad_weights, None, None
+
+
 @fusable
 def gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor:
     """Computes the forward pass of `GatedActivation`."""
+    return _gated(gate_up, activation, clamp)
+
+
+@fusable
+def gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str, clamp: Clamp) -> Tensor:
+    """Returns the ``[..., 2 × size]`` gradient of ``gate_up``."""
+    return _gated_backward(gate_up, grad_output, activation, clamp)
+
+
+@fusable
+def weighted(gate_up: Tensor, weights: Tensor, activation: str, clamp: Clamp) -> Tensor:
+    """Computes the forward pass of `WeightedActivation`."""
+    return _gated(gate_up, activation, clamp).mul_(weights)
+
+
+@fusable
+def weighted_backward(
+    gate_up: Tensor, weights: Tensor, grad_output: Tensor, activation: str, clamp: Clamp
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of ``gate_up`` and ``weights``."""
+    grad_weights = _gated(gate_up, activation, clamp).mul_(grad_output).sum(1, keepdim=True, dtype=weights.dtype)
+    return _gated_backward(gate_up, grad_output.clone().mul_(weights), activation, clamp), grad_weights
+
+
+def _gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     if clamp:
         _, limit = clamp
@@ -81,9 +124,7 @@ def gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor:
     return _activate(gate, activation, clamp).mul_(up)
 
 
-@fusable
-def gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str, clamp: Clamp) -> Tensor:
-    """Returns the ``[..., 2 × size]`` gradient of ``gate_up``."""
+def _gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str, clamp: Clamp) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     if clamp:
         alpha, limit = clamp

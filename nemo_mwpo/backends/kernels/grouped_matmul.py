@@ -19,7 +19,8 @@ class GroupedMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, ends)
+        trains_weights = ctx.needs_input_grad[2]
+        ctx.save_for_backward(rows if trains_weights else None, ends)
         ctx.weights = weights
         return torch._grouped_mm(rows, _stacked(weights).mT, ends)
 
@@ -28,7 +29,7 @@ class GroupedMatmul(torch.autograd.Function):
         rows, ends = ctx.saved_tensors
         weights = ctx.weights
         grad_output = grad_output.contiguous()
-        if ctx.needs_input_grad[2]:
+        if rows is not None:
             main_grads = [claim_main_grad(weight) for weight in weights]
             # With the operands in these memory layouts, the kernel takes any number of rows for an expert.
             grad_weights = torch._grouped_mm(grad_output.T, rows, ends)  # [experts, out, in]

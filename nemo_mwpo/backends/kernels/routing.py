@@ -1,6 +1,6 @@
 """Operations that copy a row several times, such as the permute and unpermute of an MoE layer.
 
-They have their own backward passes, since autograd would sum the copies' gradients in half precision.
+They have their own backward passes, since autograd would sum the copies' gradients in half precision, or keep the rows.
 """
 
 from typing import Any
@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
-
-from nemo_mwpo.backends.kernels.fusion import fusable
 
 
 class SelectRows(torch.autograd.Function):
@@ -44,24 +42,34 @@ class Permute(torch.autograd.Function):
 
 
 class Unpermute(torch.autograd.Function):
-    """Undoes `Permute`: sums each token's rows with its ``[tokens, top-k]`` weights, giving ``[tokens, hidden]``."""
+    """Undoes `Permute`: sums each token's rows, giving ``[tokens, hidden]``."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, order: Tensor, inverse_order: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weights, order, inverse_order)
-        return embedding_bag(inverse_order, rows, mode="sum", per_sample_weights=weights)
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse_order: Tensor) -> Tensor:
+        ctx.order, ctx.top_k = order, inverse_order.size(1)
+        return embedding_bag(inverse_order, rows, mode="sum")
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        grad_rows, grad_weights = unpermute_backward(*ctx.saved_tensors, grad_output)
-        return grad_rows, grad_weights, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return grad_output.index_select(0, ctx.order // ctx.top_k), None, None
 
 
-@fusable
-def unpermute_backward(
-    rows: Tensor, weights: Tensor, order: Tensor, inverse_order: Tensor, grad_output: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of the ``rows`` and the ``weights`` of `Unpermute`."""
-    permuted_grad = grad_output.index_select(0, order // inverse_order.size(1))
-    grad_weights = (permuted_grad * rows).sum(1)[inverse_order]
-    return permuted_grad.mul_(weights.flatten()[order, None]), grad_weights
+class Reorder(torch.autograd.Function):
+    """Computes ``rows.index_select(0, order)``, where one of the two orders is `inverse_of` the other.
+
+    Rows of padding get arbitrary values or gradients, which the caller must drop.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse_order: Tensor) -> Tensor:
+        ctx.inverse_order = inverse_order
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return grad_output.index_select(0, ctx.inverse_order), None, None
+
+
+def inverse_of(order: Tensor, rows: int) -> Tensor:
+    """Returns the place in ``order`` of each of ``rows`` rows. A row that it leaves out is padding, and gets 0."""
+    return order.new_zeros(rows).index_copy_(0, order, torch.arange(len(order), device=order.device))

@@ -13,6 +13,7 @@ from nemo_mwpo.cluster.launch import started_ranks
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.engine.checkpoint.format import FORMAT, Checkpoint, Notes, State, write_checkpoint
 from nemo_mwpo.engine.optimizer.base import Optimizer
+from nemo_mwpo.engine.parallel.groups import shard_of
 from nemo_mwpo.runs.resume.identity import Aspects
 from nemo_mwpo.runs.stopping import largest
 
@@ -49,10 +50,11 @@ class Saver:
         """Starts writing a checkpoint, once the one before it is done. Those of the ``spared`` steps are not pruned."""
         if self._writing:
             self.wait()
-        shard, shards = self.optimizer.policy.shard
+        shards = self.optimizer.policy.parallel.tensor
         tensors, spans = {}, {}
         for part in self.optimizer.slices:
             if not part.is_copy:
+                shard, _ = shard_of(part.weight)
                 for field, tensor in part.state.items():
                     key = f"{part.weight.name}/{field}"
                     tensors[key] = tensor

@@ -87,7 +87,7 @@ class State(TypedDict):
     step: int
     run: Aspects  # the run's identity: what must not change on a resume
     notes: Notes
-    tensor_parallel: int
+    tensor_parallel: int  # An expert may have fewer shards. `pieces` shows how many.
     files: dict[str, int]  # each file's size in bytes
     # For each "<weight>/<field>", the slices of its flattened tensor-parallel shards: file, shard, start and stop
     pieces: dict[str, list[tuple[str, int, int, int]]]
@@ -114,17 +114,20 @@ class Checkpoint:
 
     def parts(self, weight: Weight, field: str) -> dict[str, Tensor]:
         """Returns one whole weight as the Hugging Face tensors that it is made of, by name."""
-        shards = 1 if weight.split_dimension is None else self.state["tensor_parallel"]
-        return weight.merge([self._read(weight, field, shard) for shard in range(shards)])
+        return weight.merge([self._read(weight, field, shard) for shard in range(self._shards(weight, field))])
 
     def read(self, weight: Weight, field: str, rank: int, ranks: int, span: slice) -> Tensor:
         """Returns ``span`` of the flattened shard of tensor-parallel ``rank`` of ``ranks``, resharding if need be."""
-        saved_ranks = self.state["tensor_parallel"]
+        saved_ranks = self._shards(weight, field)
         if weight.split_dimension is None:
             return self._read(weight, field, 0, span)
         if ranks == saved_ranks:
             return self._read(weight, field, rank, span)
         return resharded(weight, functools.partial(self._read, weight, field), saved_ranks, rank, ranks, span)
+
+    def _shards(self, weight: Weight, field: str) -> int:
+        """Returns the number of tensor-parallel shards in which a weight was saved."""
+        return 1 + max(shard for _, shard, _, _ in self.state["pieces"][f"{weight.name}/{field}"])
 
     def _read(self, weight: Weight, field: str, shard: int, span: slice = _WHOLE_SHARD) -> Tensor:
         """Returns ``span`` of a saved tensor-parallel shard, from the files of all ranks that held a slice of it."""

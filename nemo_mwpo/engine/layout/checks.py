@@ -30,12 +30,13 @@ def data_parallel_size(parallel: ParallelSizes, ranks: int) -> int:
             f"parallel.context={parallel.context} needs a multiple of {replica} ranks, and there are {ranks}. "
             "Set devices, or start more."
         )
-    expert_ranks = ranks // replica * parallel.context
-    if expert_ranks % parallel.expert:
-        needed = replica // parallel.context * math.lcm(parallel.context, parallel.expert)
+    stage = ranks // parallel.pipeline
+    if stage % (parallel.expert * parallel.expert_tensor):
+        needed = math.lcm(replica, parallel.pipeline * parallel.expert * parallel.expert_tensor)
         raise UserError(
-            f"parallel.expert={parallel.expert} spreads the experts over the data- and context-parallel ranks, and "
-            f"there are {expert_ranks}. Start a multiple of {needed} ranks, or lower it to a divisor of {expert_ranks}."
+            f"parallel.expert={parallel.expert} × parallel.expert_tensor={parallel.expert_tensor} spreads the experts "
+            f"over the ranks of a pipeline stage, and there are {stage}. Start a multiple of {needed} ranks, or lower "
+            f"parallel.expert to a divisor of {stage // parallel.expert_tensor}."
         )
     if ranks % parallel.shards:
         raise UserError(
@@ -87,6 +88,8 @@ def check_split(models: Mapping[str, SplitLimits | None], parallel: ParallelSize
 def _check_limits(name: str, model: SplitLimits, parallel: ParallelSizes) -> None:
     if model.experts:
         _check_divides("expert", parallel.expert, {"experts": model.experts}, name)
+    if model.expert_units:
+        _check_divides("expert_tensor", parallel.expert_tensor, {"units in each expert": model.expert_units}, name)
     _check_divides("tensor", parallel.tensor, model.tensor, name)
     stages = parallel.pipeline * parallel.chunks
     if stages > model.layers:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn import Module, Parameter, ParameterList
@@ -16,6 +16,7 @@ from nemo_mwpo.backends import current_backend
 from nemo_mwpo.engine.lazy_weights import LazyWeight, owners_of
 from nemo_mwpo.engine.loaded_model import LoadedModel
 from nemo_mwpo.engine.native.linear import Linear, from_tensor_parallel_region, linear, to_tensor_parallel_region
+from nemo_mwpo.engine.parallel.groups import count_once_in_norm, shard_of, tensor_group_of
 from nemo_mwpo.models.lora.adapter import Target, delta
 from nemo_mwpo.models.lora.weights import AdapterWeights, FactorWeights
 from nemo_mwpo.models.weight import Kind, Weight
@@ -66,12 +67,12 @@ def add_lora(
     owners = owners_of(chunk)
     added = _LoraParameters()
     chunk.add_module("lora", added)
-    shard = parallel_state.get_tensor_model_parallel_rank(), config.tensor_model_parallel_size
     for base, frozen in bases:
         # A fused matrix, such as QKV, has one A and one B for each of its targets.
         factors = adapter.by_base.get(base.name)
         if not factors:
             continue
+        shard = shard_of(base)
         weights = [factor.down for factor in factors] + [factor.up for factor in factors]
         parameters = [Parameter(adapter.read(weight, *shard).to(device, frozen.dtype, copy=True)) for weight in weights]
         downs, ups = parameters[: len(factors)], parameters[len(factors) :]
@@ -89,9 +90,9 @@ def add_lora(
 
         is_in_region = isinstance(module, Linear) and not module.is_replicated
         for weight, parameter in zip(weights, parameters, strict=True):
-            # These flags tell Megatron over which ranks to reduce the gradient, and how to count it in the norm.
+            count_once_in_norm(weight, parameter)
+            # These flags tell Megatron over which ranks to reduce the gradient.
             is_sharded = weight.split_dimension is not None
-            vars(parameter)["tensor_model_parallel"] = is_sharded
             vars(parameter)["sequence_parallel"] = config.sequence_parallel and not (is_sharded or is_in_region)
             vars(parameter)["allreduce"] = getattr(frozen, "allreduce", True)
             added.append(parameter)
@@ -216,7 +217,7 @@ def _region_mappings(module: Module, base: Weight, config: TransformerConfig) ->
     if module.is_replicated:
         return _identity, _identity
     # An expert is inside the region, where each rank computes only a part of the replicated factor's gradient.
-    return _identity, tensor_parallel.copy_to_tensor_model_parallel_region
+    return _identity, partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=tensor_group_of(base))
 
 
 def _output_rows(base: Weight, factors: Sequence[FactorWeights], shard: tuple[int, int]) -> Tensor:

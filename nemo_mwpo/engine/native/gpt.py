@@ -26,6 +26,7 @@ from nemo_mwpo.engine.native.layer import Layer
 from nemo_mwpo.engine.native.linear import linear, to_tensor_parallel_region
 from nemo_mwpo.engine.native.moe import MoELayer
 from nemo_mwpo.engine.native.rope import Angles, Rope
+from nemo_mwpo.engine.parallel.groups import count_once_in_norm
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.families import FAMILIES
 from nemo_mwpo.models.native.model import NativeModel
@@ -114,8 +115,7 @@ class PackGPT(GPTModel):
             self.embedding.forward = self._embed
         self.to(device)
         for weight, parameter in self.weights():
-            # Megatron sets this only if it initialises the weights. Without it, the gradient norm would miss shards.
-            vars(parameter)["tensor_model_parallel"] = weight.split_dimension is not None
+            count_once_in_norm(weight, parameter)
 
     def weights(self) -> Iterator[tuple[Weight, torch.nn.Parameter]]:
         """Yields each parameter with its `Weight`, whose name is the same in every layout."""

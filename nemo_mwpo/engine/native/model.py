@@ -5,7 +5,6 @@ from operator import itemgetter
 
 import numpy as np
 import torch
-from megatron.core import parallel_state
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import World
@@ -16,6 +15,7 @@ from nemo_mwpo.engine.loaded_model import LoadedModel
 from nemo_mwpo.engine.native.generate import decode
 from nemo_mwpo.engine.native.gpt import PackGPT, transformer_config
 from nemo_mwpo.engine.native.moe import choose_matmuls, take_load_imbalance
+from nemo_mwpo.engine.parallel.groups import shard_of
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.model import NativeModel
 
@@ -46,10 +46,10 @@ class LoadedNativeModel(LoadedModel):
 
     @torch.no_grad()
     def _read_weights(self) -> None:
-        shard = parallel_state.get_tensor_model_parallel_rank(), self.config.tensor_model_parallel_size
         source, device = self.source, current_backend().device
         owners = owners_of(torch.nn.ModuleList(self.modules))
         for weight, parameter in self._bases:
+            shard = shard_of(weight)
             if source.stays_quantised and source.is_quantised(weight):
                 matrix, columns = source.read_quantised(weight, *shard)
                 parameter.data = matrix.packed.to(device).view(parameter.dtype)

@@ -8,19 +8,20 @@ from collections.abc import Iterable
 from typing import cast
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn import Module, ModuleDict
 from torch.nn.functional import pad
 
 from nemo_mwpo.backends import current_backend
-from nemo_mwpo.backends.kernels.elementwise import GatedActivation
+from nemo_mwpo.backends.kernels.elementwise import WeightedActivation
 from nemo_mwpo.backends.kernels.grouped_matmul import GroupedMatmul
-from nemo_mwpo.backends.kernels.routing import Permute, SelectRows, Unpermute
+from nemo_mwpo.backends.kernels.routing import SelectRows
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.engine.native.attention import PackParams
-from nemo_mwpo.engine.native.linear import Linear, from_tensor_parallel_region, to_tensor_parallel_region
+from nemo_mwpo.engine.native.dispatcher import Dispatcher
+from nemo_mwpo.engine.native.linear import Linear, linear
 from nemo_mwpo.engine.native.mlp import FeedForward
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.families import Experts
@@ -28,7 +29,7 @@ from nemo_mwpo.scoring.sums import all_reduce
 
 
 class _Expert(Module):
-    """Holds this tensor-parallel rank's shard of one expert's weights."""
+    """Holds this expert-tensor rank's shard of one expert's weights."""
 
     def __init__(self, config: TransformerConfig, size: int, bias: bool) -> None:
         super().__init__()
@@ -48,17 +49,18 @@ class MoELayer(Module):
         self.model = model
         self.spec = spec
         self.has_bias = spec.clamp is not None  # Only gpt-oss has biases, and only it has a clamp.
-        self.group = parallel_state.get_expert_model_parallel_group()
-        local_count = spec.count // self.group.size()
-        shard_size = spec.size // config.tensor_model_parallel_size
-        local_indices = range(self.group.rank() * local_count, (self.group.rank() + 1) * local_count)
+        group = parallel_state.get_expert_model_parallel_group()
+        self.shards = parallel_state.get_expert_tensor_parallel_world_size()  # of each expert
+        local_count = spec.count // group.size()
+        shard_size = spec.size // self.shards
+        local_indices = range(group.rank() * local_count, (group.rank() + 1) * local_count)
         # Megatron fills its buffers from the last parameter to the first, so this puts the experts there in order.
         self.experts = ModuleDict(
             {str(index): _Expert(config, shard_size, self.has_bias) for index in reversed(local_indices)}
         )
         for parameter in self.experts.parameters():
             # With False, Megatron reduces the gradient only over the ranks that hold this expert.
-            vars(parameter)["allreduce"] = self.group.size() == 1
+            vars(parameter)["allreduce"] = group.size() == 1 and self.shards == config.tensor_model_parallel_size
         self.is_grouped = False  # whether to use grouped matmuls; `choose_matmuls` decides
         self.router = Linear(config, model.hidden_size, spec.count, self.has_bias)
         self.shared_experts = FeedForward(config, model, spec.shared_size, bias=False) if spec.shared_size else None
@@ -69,26 +71,15 @@ class MoELayer(Module):
     def forward(self, hidden: Tensor, pack: PackParams) -> Tensor:
         """Takes and returns ``[tokens, 1, hidden]``."""
         weights, top_experts = self._route(hidden[:, 0])
-        inputs = to_tensor_parallel_region(self.config, hidden[:, 0])
-        weights = to_tensor_parallel_region(self.config, weights)
-        top_experts = to_tensor_parallel_region(self.config, top_experts)
-        row_experts = top_experts.flatten()  # A row is one token's copy for one of its experts.
         if torch.is_grad_enabled():  # so that a recomputed layer counts once
-            self.load.scatter_add_(0, row_experts, pack.uses[:, None].expand_as(top_experts).flatten())
-
-        order = row_experts.argsort(stable=True)
-        counts = torch.zeros_like(self.load).scatter_add_(0, row_experts, torch.ones_like(order))
-        inverse = _undo_sort(torch.arange(len(order), device=order.device), order).view(top_experts.shape)
-        rows = self._dispatch(Permute.apply(inputs, order, inverse), counts)
-        output = Unpermute.apply(rows, weights.to(rows.dtype), order, inverse)
-        output = from_tensor_parallel_region(self.config, output)[:, None]
-
-        if self.shared_experts is None:
-            return output
-        shared = self.shared_experts(hidden, pack)
-        if self.shared_gate is not None:
-            shared = shared * self.shared_gate(hidden).sigmoid()
-        return output + shared
+            self._count_load(top_experts, pack.uses)
+        dispatcher = Dispatcher(self.config, top_experts, self.spec.count)
+        rows, weights = dispatcher.permute(hidden[:, 0], weights)
+        shared = self._run_shared_expert(hidden, pack)  # The device computes this while `dispatch` waits.
+        rows, weights, counts = dispatcher.dispatch(rows, weights)
+        rows = self._run_experts(rows, weights, counts)
+        output = dispatcher.combine(rows)[:, None]
+        return output if shared is None else output + shared
 
     def _route(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each token's routing weights and its experts' indices, both ``[tokens, top-k]``."""
@@ -106,25 +97,19 @@ class MoELayer(Module):
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return weights * spec.scale, top_experts
 
-    def _dispatch(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Sends rows to their experts' ranks with an all-to-all, and returns the outputs in the same order.
+    def _count_load(self, top_experts: Tensor, uses: Tensor) -> None:
+        """Counts this tensor-parallel rank's share of the pack's tokens, which have ``uses``."""
+        rank, ranks = parallel_state.get_tensor_model_parallel_rank(), self.config.tensor_model_parallel_size
+        if not self.config.sequence_parallel:
+            top_experts = top_experts.tensor_split(ranks)[rank]
+        row_uses = uses.tensor_split(ranks)[rank][:, None].expand_as(top_experts)
+        self.load.scatter_add_(0, top_experts.flatten(), row_uses.flatten())
 
-        ``rows``, ``[tokens × top-k, hidden]``, is sorted by expert, and ``counts``, ``[experts]``, has each one's rows.
-        """
-        ranks = self.group.size()
-        if ranks == 1:
-            return self._run_experts(rows, counts)
-        incoming = torch.empty_like(counts)
-        torch.distributed.all_to_all_single(incoming, counts, group=self.group)
-        sent, received = torch.stack([counts, incoming]).cpu().view(2, ranks, -1)  # each [ranks, local experts]
-        send_sizes = sent.sum(1).tolist()
-        receive_sizes = received.sum(1).tolist()
-        # The rows arrive sorted by the rank that sent them, and must be sorted by expert.
-        row_experts = torch.arange(len(self.experts)).repeat(ranks).repeat_interleave(received.flatten())
-        order = row_experts.argsort(stable=True).to(rows.device)
-        rows = tensor_parallel.all_to_all(self.group, rows, receive_sizes, send_sizes).index_select(0, order)
-        rows = _undo_sort(self._run_experts(rows, received.sum(0)), order)
-        return tensor_parallel.all_to_all(self.group, rows, send_sizes, receive_sizes)
+    def _run_shared_expert(self, hidden: Tensor, pack: PackParams) -> Tensor | None:
+        if self.shared_experts is None:
+            return None
+        shared = self.shared_experts(hidden, pack)
+        return shared if self.shared_gate is None else shared * self.shared_gate(hidden).sigmoid()
 
     def can_group(self) -> bool:
         """Returns whether this rank can use grouped matmuls. They would skip LoRA's forward hooks."""
@@ -133,42 +118,51 @@ class MoELayer(Module):
             return False
         return current_backend().uses_grouped_matmul(experts[0].linear_fc2.weight, len(experts))
 
-    def _run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Runs the local experts on ``rows``, ``[rows, hidden]``, of which each takes the next ``counts[i]``.
+    def _run_experts(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Returns the local experts' outputs for ``rows``, ``[rows, hidden]``, times ``weights``, ``[rows, 1]``.
 
-        An expert with no rows still runs, since the gradient reduction waits for every weight.
+        Each expert takes the next ``counts[i]`` rows. One with none still runs, since the gradient reduction waits for
+        every weight.
         """
         if self.is_grouped and not len(rows):  # The kernel takes no empty matrix, so each expert gets a row of zeros.
-            return self._run_experts(pad(rows, (0, 0, 0, len(counts))), counts + 1)[:0]
+            one_each = (0, 0, 0, len(counts))
+            return self._run_experts(pad(rows, one_each), pad(weights, one_each), counts + 1)[:0]
         experts = cast(list[_Expert], list(self.experts.values())[::-1])
         fc1s = [expert.linear_fc1 for expert in experts]
         fc2s = [expert.linear_fc2 for expert in experts]
         if self.is_grouped or self.has_bias:
             ends = current_backend().put(counts).cumsum(0, dtype=torch.int32)
+        if self.has_bias:
             row_indices = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
             row_experts = torch.searchsorted(ends, row_indices, right=True)
         if self.is_grouped:
             gate_up = GroupedMatmul.apply(rows, ends, *(layer.weight for layer in fc1s))
             if self.has_bias:
                 gate_up = gate_up + SelectRows.apply(_biases(fc1s), row_experts)
-            outputs = GroupedMatmul.apply(self._activate(gate_up), ends, *(layer.weight for layer in fc2s))
+            outputs = GroupedMatmul.apply(self._activate(gate_up, weights), ends, *(layer.weight for layer in fc2s))
         else:
-            parts = zip(experts, rows.split(counts.tolist()), strict=True)
-            outputs = torch.cat([self._run_one_expert(expert, part) for expert, part in parts])
-        if not self.has_bias:
-            return outputs
-        # The tensor-parallel ranks' outputs are summed later, so each adds only its fraction of the bias.
-        biases = tensor_parallel.copy_to_tensor_model_parallel_region(_biases(fc2s))
-        return outputs + SelectRows.apply(biases / self.config.tensor_model_parallel_size, row_experts)
+            sizes = counts.tolist()
+            outputs = torch.cat(list(map(self._run_one_expert, experts, rows.split(sizes), weights.split(sizes))))
+        return self._add_biases(outputs, _biases(fc2s), weights, row_experts) if self.has_bias else outputs
 
-    def _run_one_expert(self, expert: _Expert, rows: Tensor) -> Tensor:
-        padding = -len(rows) % current_backend().row_multiple
-        padded = pad(rows, (0, 0, 0, padding)) if padding else rows
-        output = expert.linear_fc2(self._activate(expert.linear_fc1(padded)), with_bias=False)
-        return output[: len(rows)] if padding else output
+    def _run_one_expert(self, expert: _Expert, rows: Tensor, weights: Tensor) -> Tensor:
+        count = len(rows)
+        padding = -count % current_backend().row_multiple
+        if padding:
+            rows, weights = pad(rows, (0, 0, 0, padding)), pad(weights, (0, 0, 0, padding))
+        output = expert.linear_fc2(self._activate(expert.linear_fc1(rows), weights), with_bias=False)
+        return output[:count] if padding else output
 
-    def _activate(self, gate_up: Tensor) -> Tensor:
-        return GatedActivation.apply(gate_up, self.model.activation, self.spec.clamp)
+    def _activate(self, gate_up: Tensor, weights: Tensor) -> Tensor:
+        return WeightedActivation.apply(gate_up, weights, self.model.activation, self.spec.clamp)
+
+    def _add_biases(self, outputs: Tensor, biases: Tensor, weights: Tensor, row_experts: Tensor) -> Tensor:
+        """Adds each row's expert's bias, times its routing weight. A matmul saves no copy of the bias for each row."""
+        # The outputs of an expert's shards are summed later, so each adds only its fraction of the bias. Each has the
+        # whole gradient of that sum, though, and so of the bias.
+        biases = biases.detach() / self.shards + (biases - biases.detach())
+        by_expert = weights * (row_experts[:, None] == torch.arange(len(biases), device=biases.device))
+        return linear(by_expert.to(outputs.dtype), biases.T, outputs)
 
 
 def _keep_top_groups(scores: Tensor, groups: int, top_groups: int) -> Tensor:
@@ -182,11 +176,6 @@ def _keep_top_groups(scores: Tensor, groups: int, top_groups: int) -> Tensor:
 
 def _biases(layers: Iterable[Linear]) -> Tensor:
     return torch.stack([cast(Tensor, layer.bias) for layer in layers])
-
-
-def _undo_sort(rows: Tensor, order: Tensor) -> Tensor:
-    """Reverses ``index_select(0, order)``."""
-    return torch.empty_like(rows).index_copy_(0, order, rows)
 
 
 def _moe_layers(modules: Iterable[Module]) -> list[MoELayer]:
@@ -211,6 +200,7 @@ def take_load_imbalance(modules: Iterable[Module]) -> float:
     worst = torch.ones((), device=current_backend().device)
     if layers:
         loads = torch.stack([layer.load for layer in layers])  # [layers, experts]
+        all_reduce(loads, parallel_state.get_tensor_model_parallel_group())
         all_reduce(loads, parallel_state.get_data_parallel_group(with_context_parallel=True))
         worst = (loads.amax(1) / loads.float().mean(1)).max()
         for layer in layers:

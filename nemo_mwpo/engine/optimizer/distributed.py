@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_mwpo.config.settings import OptimSettings
 from nemo_mwpo.engine.optimizer.base import Optimizer, Slice, zero_moments
+from nemo_mwpo.engine.parallel.groups import is_tensor_copy
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.patches.megatron.bucket_order import reduce_buckets_in_order
 from nemo_mwpo.patches.megatron.optimizer_shards import copy_shards_to_model, main_shards
@@ -60,13 +61,12 @@ class MegatronOptimizer(Optimizer):
         self.chain.step_with_ready_grads()
 
     def _slices(self, inner: DistributedOptimizer) -> Iterator[Slice]:
-        tensor_rank, _ = self.policy.shard
         shards = main_shards(inner)
         for weight, parameter in self.policy.weights():
             if parameter in shards:
                 start, shard = shards[parameter]
                 is_tied_copy = getattr(parameter, "shared", False)
-                is_copy = is_tied_copy or (weight.split_dimension is None and tensor_rank > 0)
+                is_copy = is_tied_copy or is_tensor_copy(weight)
                 state = {"weight": shard.detach(), **inner.optimizer.state[shard]}
                 yield Slice(weight, slice(start, start + len(shard)), is_copy, state)
 
@@ -79,10 +79,18 @@ class MegatronOptimizer(Optimizer):
             module.start_param_sync(force_sync=True)
 
 
+def _is_only_replica(policy: Policy) -> bool:
+    """Returns whether no gradient needs reducing. Experts may have replicas among the tensor-parallel ranks."""
+    has_expert_buffers = any(not getattr(parameter, "allreduce", True) for _, parameter in policy.weights())
+    if has_expert_buffers and parallel_state.get_expert_data_parallel_world_size() > 1:
+        return False
+    return parallel_state.get_data_parallel_world_size(with_context_parallel=True) == 1
+
+
 def _wrap_in_ddp(policy: Policy) -> list[DistributedDataParallel]:
     """Wraps each of the policy's chunks, and has the pipeline schedule reduce their gradients."""
     config = policy.config
-    is_only_replica = parallel_state.get_data_parallel_world_size(with_context_parallel=True) == 1
+    is_only_replica = _is_only_replica(policy)
     # The reduce-scatter can overlap with the last backward pass. But its hooks wait for every parameter, and a
     # transformers model may skip an expert that gets no token.
     overlap_grad_reduce = not is_only_replica and policy.model.reaches_every_parameter

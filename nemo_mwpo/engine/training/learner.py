@@ -11,6 +11,7 @@ from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.lora.starting_adapter import check_frozen_head
 from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.optimizer.choice import make_optimizer
+from nemo_mwpo.engine.parallel.groups import shard_of
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.engine.training.reference import Reference
 from nemo_mwpo.models.source import ModelSource
@@ -45,7 +46,7 @@ class Learner:
             with world.fail_together():
                 for part in optimizer.slices:
                     for field, tensor in part.state.items():
-                        tensor.copy_(self.checkpoint.read(part.weight, field, *policy.shard, part.span))
+                        tensor.copy_(self.checkpoint.read(part.weight, field, *shard_of(part.weight), part.span))
             optimizer.gather_weights()
         current_backend().release_memory()  # Megatron has moved the weights into buffers of its own.
         return optimizer

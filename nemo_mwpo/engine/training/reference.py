@@ -4,10 +4,12 @@ They are computed before training, unless the reference moves, as TR-DPO's does.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 
 from nemo_mwpo.engine.optimizer.base import Optimizer
+from nemo_mwpo.engine.parallel.groups import shard_of
 from nemo_mwpo.engine.scored_set import ScoredSet, StoredScores, Tables, live_scores
 from nemo_mwpo.methods import Method
 from nemo_mwpo.models.source import ModelSource
@@ -75,7 +77,9 @@ class MovingReference(Reference):
         self.optimizer = optimizer
         policy = optimizer.policy
         weights = [part.weight for part in optimizer.slices]
-        shards = (policy.adapter or self.source).read_all(weights, policy.config.params_dtype, *policy.shard)
+        source, dtype = policy.adapter or self.source, policy.config.params_dtype
+        runs = groupby(weights, shard_of)  # Experts may be split over fewer ranks than the rest.
+        shards = (shard for place, run in runs for shard in source.read_all(list(run), dtype, *place))
         for part, shard in zip(optimizer.slices, shards, strict=True):
             part.state[_FIELD] = shard.flatten()[part.span].to(part.state["weight"], copy=True)
 

@@ -65,8 +65,8 @@ def split_limits(model: Architecture) -> SplitLimits:
     if not experts or len(experts.layers) < model.layers:
         tensor["feed-forward units"] = model.ffn_size
     if experts:
-        tensor |= {"units in each expert": experts.size, "units in the shared expert": experts.shared_size}
-    return SplitLimits(model.layers, tensor, experts.count if experts else None)
+        tensor["units in the shared expert"] = experts.shared_size
+    return SplitLimits(model.layers, tensor, experts.count if experts else None, experts.size if experts else None)
 
 
 def _activations(model: Architecture, layer: int) -> LayerSize:
@@ -87,7 +87,7 @@ def _activations(model: Architecture, layer: int) -> LayerSize:
         # The input of each norm, of attention and of the MLP. A router keeps its own copy in float32.
         outside=hidden * (sum(map(bool, family.norms)) + 2 + bool(experts)) + compressed,
         inside=3 * units + outputs + (queries + keys if family.qk_norm else 0),
-        routed=2 * experts.per_token * hidden if experts else 0,
+        routed=experts.per_token * hidden if experts else 0,
         queries=queries,
         keys=keys,
     )

@@ -1,4 +1,4 @@
-"""``nemo-mwpo plan``: lists the parallel layouts in which a training run fits in memory, with their time, best first."""
+"""``nemo-mwpo plan``: lists the layouts in which a training run fits in memory, with their time, best first."""
 
 import json
 import shlex
@@ -90,8 +90,8 @@ def _layout_search(settings: Settings, machine: Machine) -> LayoutSearch:
     if isinstance(search.workload, AssumedWorkload):
         pairs = "pairs" if settings.train.max_steps else f"{ASSUMED_PAIRS:,} pairs"
         say(
-            f"Without data.train, this assumes {pairs} with {search.workload.length:,} tokens in a prompt and one response, "
-            "half of them the prompt's. data.max_length sets another length."
+            f"Without data.train, this assumes {pairs} with {search.workload.length:,} tokens in a prompt and one "
+            "response, half of them the prompt's. data.max_length sets another length."
         )
     return search
 

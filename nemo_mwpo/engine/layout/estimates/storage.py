@@ -39,7 +39,7 @@ class Storage:
         return max(min(saves, kept + 1) * self.checkpoint, min(saves, kept) * self.checkpoint + self.export)
 
     def on_a_node(self, machine: Machine) -> int:
-        """Returns the host memory of a node. Its ranks copy their part of a checkpoint there, and later the export's."""
+        """Returns the host memory of a node. Its ranks copy their part of a checkpoint there, or of the export."""
         exporting = min(self.export / machine.nodes, machine.devices * SHARD_BYTES)
         return round(machine.devices * _HOST_PROCESS + max(self.checkpoint / machine.nodes, exporting))
 

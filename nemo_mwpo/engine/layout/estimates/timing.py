@@ -49,7 +49,7 @@ def _stage_time(setup: Setup, stage: Stage, training: Training | None) -> StepTi
     parts: dict[str, float] = Counter({COMPUTE: compute})  # type: ignore[arg-type]
 
     def beside(seconds: float, computing: float) -> float:
-        """Returns what collectives add if they can overlap with ``computing`` seconds. On a CPU, they take its cores."""
+        """Returns what collectives add beside ``computing`` seconds of work. On a CPU, they take its cores."""
         return seconds if machine.profile.is_host else max(_OVERLAP_COST * seconds, seconds - computing)
 
     for transfer in traffic.activation_transfers(setup, stage, training):

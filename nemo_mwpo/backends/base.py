@@ -17,6 +17,7 @@ from nemo_mwpo.backends.kernels.elementwise import RMSNorm
 from nemo_mwpo.backends.kernels.gathered_attention import Kernel, attend_by_segment, attend_to_copies
 from nemo_mwpo.backends.kernels.segments import Segments
 from nemo_mwpo.backends.rates import DeviceRates, accelerator_rates
+from nemo_mwpo.backends.stopwatch import Event, HostEvent
 from nemo_mwpo.errors import UserError
 
 DEVICE_FILES = Path("/dev")
@@ -109,6 +110,10 @@ class Backend(ABC):
 
     def reset_peak_memory(self) -> None:  # noqa: B027
         """Starts the measurement of `peak_memory` again, if the device can."""
+
+    def record_event(self) -> Event:
+        """Marks the end of the work that has been launched so far."""
+        return HostEvent()
 
     @abstractmethod
     def attach(self, local_rank: int) -> None:
@@ -227,6 +232,11 @@ class Accelerator(Backend):
 
     def reset_peak_memory(self) -> None:
         self.api.reset_peak_memory_stats()
+
+    def record_event(self) -> Event:
+        event = self.api.Event(enable_timing=True)
+        event.record()
+        return event
 
     def attach(self, local_rank: int) -> None:
         self.api.set_device(local_rank % self.device_count())

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
     if not settings.model.name:
         raise UserError("Planning needs model.name, or a recipe.")
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
-        search = _layout_search(settings, _describe_machine(settings, nodes))
+        search = planned_search(settings, _describe_machine(settings, nodes))
         layouts = search.fitting()
         if not layouts:
             say(why_nothing_fits(search))
@@ -79,7 +79,7 @@ def _describe_machine(settings: Settings, nodes: int) -> Machine:
     return machine
 
 
-def _layout_search(settings: Settings, machine: Machine) -> LayoutSearch:
+def planned_search(settings: Settings, machine: Machine) -> LayoutSearch:
     """Reads the models' configs and any training data, and returns the input of the layout search."""
     model, reference = open_models(settings)
     needs = settings.make_method().needs
@@ -102,13 +102,13 @@ def _as_json(search: LayoutSearch, layout: Layout) -> Json:
         "memory": layout.memory.total,
         "step_seconds": layout.step.total,
         "hours": search.job_seconds(layout) / 3600,
-        "checkpoint_bytes": search.storage.checkpoint,
+        "checkpoint_bytes": layout.storage.checkpoint,
     }
 
 
 def _describe_job(search: LayoutSearch, layout: Layout) -> Iterator[str]:
     """Yields lines with all that the job is estimated to need."""
-    machine, storage, steps = search.machine, search.storage, search.workload.steps
+    machine, storage, steps = search.machine, layout.storage, search.workload.steps
     yield from describe_layout(search, layout)
     hours = search.job_seconds(layout) / 3600
     yield (

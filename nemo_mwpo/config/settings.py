@@ -105,6 +105,7 @@ class TrainSettings:
     validation_interval: Annotated[int, "Steps between validations and replies; 0 for only the last"] = 100
     save_interval: Annotated[int, "Steps between checkpoints; 0 for only the one at the end"] = 100
     keep_checkpoints: Annotated[int, "How many of the newest checkpoints stay, beside the best"] = 2
+    check_disk: Annotated[bool, "Refuse to start if the checkpoints and the model cannot fit on the disk"] = True
     best_metric: Annotated[str, "The held-out metric that says which checkpoint is best"] = DEFAULT_METRIC
     patience: Annotated[int | None, "End after this many validations in a row without a new best"] = None
     sample_prompts: Annotated[int, "Prompts to reply to, at the start and at each validation"] = 8

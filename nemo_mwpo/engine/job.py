@@ -21,6 +21,7 @@ from nemo_mwpo.engine.input_loading import check_weights, fetch_inputs, fetch_we
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.layout.checks import data_parallel_size
 from nemo_mwpo.engine.layout.choice import choose_layout
+from nemo_mwpo.engine.layout.layout import Layout
 from nemo_mwpo.engine.layout.machine import running_machine
 from nemo_mwpo.engine.megatron_setup import require_library_versions, set_up_megatron
 from nemo_mwpo.errors import UserError
@@ -42,6 +43,7 @@ class Job:
     world: World
     inputs: Inputs
     records: Records
+    layout: Layout
     commits: dict[str, str] = field(default_factory=dict)  # of the models and data that came from the hub
 
     def must_stop(self) -> bool:
@@ -104,7 +106,9 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
     if any(other != digests[0] for other in digests):
         raise UserError("The ranks have read different data. Give every node the same files and tokenizer.")
 
-    settings = _with_layout(settings, inputs, world, trains)
+    machine = running_machine(settings, world)
+    layout = world.on_rank_zero(partial(choose_layout, settings, machine, inputs, trains))
+    settings = _with_layout(settings, layout)
     start_groups(settings.parallel)
     say(_describe_ranks(settings, world))
 
@@ -112,7 +116,7 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
     with world.fail_together():
         check_weights(inputs)
     inputs = _probed(inputs, settings, world)
-    return Job(settings, world, inputs, Records(folder, world), commits)
+    return Job(settings, world, inputs, Records(folder, world), layout, commits)
 
 
 def _lock_folder(settings: Settings, world: World) -> RunFolder:
@@ -126,11 +130,9 @@ def _lock_folder(settings: Settings, world: World) -> RunFolder:
     return folder
 
 
-def _with_layout(settings: Settings, inputs: Inputs, world: World, trains: bool) -> Settings:
+def _with_layout(settings: Settings, layout: Layout) -> Settings:
     """Returns ``settings`` with the planner's choice for whatever the user has left open."""
-    machine = running_machine(settings, world)
-    layout = world.on_rank_zero(partial(choose_layout, settings, machine, inputs, trains))
-    settings = layout.applied_to(settings)
+    settings, machine = layout.applied_to(settings), layout.setup.machine
     # A number of devices that an outside launcher chose is recorded only if it is also the default.
     if machine.devices == current_backend().device_count():
         settings = replace(settings, devices=machine.devices)

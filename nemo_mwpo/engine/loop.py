@@ -14,10 +14,12 @@ from nemo_mwpo.engine.export.run_exports import export_last_step
 from nemo_mwpo.engine.job import Job
 from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.scored_set import ScoredSet, stored_scores
+from nemo_mwpo.engine.training.disk import check_disk
+from nemo_mwpo.engine.training.dry_run import dry_run
 from nemo_mwpo.engine.training.learner import Learner
 from nemo_mwpo.engine.training.reference import Reference, make_reference, score_reference
 from nemo_mwpo.engine.training.resume import RunState, few_steps_notice, find_run_state
-from nemo_mwpo.engine.training.step import dry_run, take_step
+from nemo_mwpo.engine.training.step import take_step
 from nemo_mwpo.engine.training.summary import summary_lines
 from nemo_mwpo.engine.training.validation import Validation
 from nemo_mwpo.runs.dashboards import Dashboards
@@ -55,6 +57,7 @@ def train(job: Job) -> None:
 def _prepare_and_train(job: Job, state: RunState) -> Checkpoint:
     """Loads the policy, does a dry run, scores the reference and takes the steps. Returns the last checkpoint."""
     settings, inputs, world, records = job.settings, job.inputs, job.world, job.records
+    world.on_rank_zero(partial(check_disk, records.folder.path, job.layout.storage, settings.train, state.steps))
     job.describe("train")
     say(f"Steps: {state.steps:,}, at a peak learning rate of {state.optim.peak_rate:g}")
     if notice := few_steps_notice(state):
@@ -91,7 +94,7 @@ def _take_steps(
     with signals.deferred(), closing(saver):
         with Progress("Training", state.steps, "steps", state.step) as progress:
             for step in range(state.step + 1, state.steps + 1):
-                metrics = take_step(optimizer, data, reference, job.records, step, state.rate(step))
+                metrics = take_step(optimizer, data, reference, job, step, state.rate(step))
                 progress.advance(note=f"loss {metrics['loss']:.4f}")
                 saver.check()
                 if state.is_due(step, settings.validation_interval):

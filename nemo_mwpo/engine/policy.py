@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from nemo_mwpo.backends import current_backend
+from nemo_mwpo.backends.stopwatch import Stopwatch
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.data.batches.micro_batches import MicroBatcher
@@ -85,9 +87,9 @@ class Policy:
         """Returns the prefix tree of ``examples``, in which they share tokens if the model allows it."""
         return Tree(examples, self.source.rope_switch, self.source.shares_prefixes)
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        """Returns this data-parallel rank's micro-batches, as indices into ``examples``."""
-        return self.batcher.micro_batches(self.tree(examples), parallel_state.get_data_parallel_rank())
+    def micro_batches(self, tree: Tree) -> list[np.ndarray]:
+        """Returns this data-parallel rank's micro-batches, as indices into the tree's examples."""
+        return self.batcher.micro_batches(tree, parallel_state.get_data_parallel_rank())
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], wait_for_all: bool = False) -> np.ndarray:
@@ -102,7 +104,7 @@ class Policy:
             return sums.sum(), None
 
         with skipping_zero_adapter(self.model.modules):
-            self.run(examples, self.micro_batches(examples), keep, forward_only=True)
+            self.run(examples, self.micro_batches(self.tree(examples)), keep, forward_only=True)
         if wait_for_all:
             self.world.wait()
         for group in score_groups():
@@ -126,10 +128,12 @@ class Policy:
         micro_batches: Sequence[np.ndarray],
         use_scores: UseScores[Result],
         forward_only: bool,
+        stopwatch: Stopwatch | None = None,
     ) -> list[Result]:
         """Runs ``micro_batches``, which index ``examples``, through the pipeline schedule.
 
         Returns the result of ``use_scores`` for each micro-batch on the last stage, and an empty list on the others.
+        ``stopwatch`` runs during the forward passes.
         """
         context = parallel_state.get_context_parallel_group()
         trees = [self.tree([examples[index] for index in indices]) for indices in micro_batches]
@@ -146,7 +150,8 @@ class Policy:
                 sums, tokens = response_sums(values, packs[number].counts, context)
                 return use_scores(micro_batches[number], sums, tokens)
 
-            return module(packs[number]), loss
+            with stopwatch.running() if stopwatch else nullcontext():
+                return module(packs[number]), loss
 
         for chunk in self.chunks:
             chunk.train(not forward_only)

@@ -1,6 +1,5 @@
 """Writes a run's config, metrics, validation scores and sample replies as it goes, in either trainer."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -19,7 +18,7 @@ from nemo_mwpo.runs.dashboards import Dashboards
 from nemo_mwpo.runs.folder import DROPPED, HELD_OUT, SAMPLES, Origin, RunFolder, validation_at
 from nemo_mwpo.runs.progress import RunProgress, State
 from nemo_mwpo.runs.shared_folder import writing_together
-from nemo_mwpo.runs.stopping import largest
+from nemo_mwpo.runs.speed import StepWork, measure
 from nemo_mwpo.scoring.metrics import Diverged, Metrics, summary
 
 Listener = Callable[[int, str, Metrics], None]  # called with a step's number, "train" or "validation", and its metrics
@@ -68,11 +67,9 @@ class Records:
         if progress is None or progress.state != "diverged":
             self._set_progress(steps, "finished")
 
-    def log(self, step: int, split: str, metrics: Metrics, started: float) -> Metrics:
+    def log(self, step: int, split: str, metrics: Metrics, started: float, work: StepWork | None = None) -> Metrics:
         """Logs ``metrics`` with the peak memory and the speed since the time ``started``, and returns all of them."""
-        memory = largest(current_backend().peak_memory())  # This also waits for the device.
-        speed = (metrics["pairs"] or 0) / (time.perf_counter() - started)
-        metrics = metrics | {"peak_memory": memory, "pairs_per_second": speed}
+        metrics = metrics | measure(metrics["pairs"] or 0, work, started)
         with self.world.fail_together():  # Only the first rank writes, and so only it meets a full disk.
             self.folder.log(step, split, metrics)
             if self.dashboards:

@@ -40,6 +40,10 @@ METRICS = (
     "reply_stopped",
     "pairs",
     "pairs_per_second",
+    "tokens_per_second",
+    "mfu",
+    "slowest_rank",
+    "slowest_rank_ratio",
     "peak_memory",
 )
 # These are averaged over the pairs in which the reference prefers the rejected response, which HyPO calls pessimistic.

@@ -11,6 +11,8 @@ from torch import Tensor
 from nemo_mwpo import backends
 from nemo_mwpo.backends import cuda
 from nemo_mwpo.backends.kernels import fusion
+from nemo_mwpo.backends.rates import DEVICE_MODELS, DeviceRates
+from nemo_mwpo.backends.stopwatch import Event, HostEvent
 from nemo_mwpo.patches import cuda_calls
 from nemo_mwpo.patches.overlay import modules_of
 from scripts.simulation.recorder import Recorder
@@ -32,6 +34,12 @@ class SimulatedCUDA(cuda.CUDA):
 
     def memory(self, ranks: int) -> int:
         return self.bytes
+
+    def rates(self, dtype: torch.dtype, sharing: int = 1) -> DeviceRates:
+        return DEVICE_MODELS["h100"].rates.for_dtype(dtype)
+
+    def record_event(self) -> Event:
+        return HostEvent()
 
     def peak_memory(self) -> int:
         return self.recorder.phase.peak_memory

@@ -4,8 +4,9 @@ from importlib.util import find_spec
 
 import pytest
 
+from nemo_mwpo.runs.speed import MEASURED
 from tests.accelerator.conftest import require
-from tests.engine.conftest import GRADIENT_RUN, TIMING, Job
+from tests.engine.conftest import GRADIENT_RUN, Job
 from tests.engine.test_layouts import LAYOUTS, SHAPE
 from tests.support import plain, tiny
 
@@ -58,7 +59,7 @@ def test_evaluate_finds_the_exports_last_validation(job):
     scored.run("method=hypo", f"reference.name={job.model}", command="evaluate").succeeded()
     found, expected = scored.metrics("validation")[0], job.metrics("validation")[-1]
     of_replies = (name for name in expected if name.startswith("reply_"))  # `evaluate` writes none.
-    plain.assert_metrics(found, expected, skip=("step", "split", *TIMING, *of_replies))
+    plain.assert_metrics(found, expected, skip=("step", "split", *MEASURED, *of_replies))
 
 
 @pytest.mark.parametrize("method", ["kto", "simpo", "rpo_sq"])

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from nemo_mwpo.runs.speed import MEASURED
 from tests.aligner.conftest import Job
 from tests.support import jobs, plain
 
@@ -76,7 +77,7 @@ def whole(tmp_path_factory, nemo):
 def assert_ends_as(job, whole, tolerance=0):
     for split in ("train", "validation"):
         for found, expected in zip(job.metrics(split), whole.metrics(split), strict=True):
-            plain.assert_metrics(found, expected, skip=("pairs_per_second", "peak_memory", "split"))
+            plain.assert_metrics(found, expected, skip=(*MEASURED, "split"))
     torch.testing.assert_close(job.trained().state_dict(), whole.weights, rtol=0, atol=tolerance)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nemo_mwpo.models.nemo.convert import convert
+from nemo_mwpo.runs.speed import MEASURED
 from tests.aligner import entry
 from tests.aligner.conftest import TRAIN, Job
 from tests.support import jobs, plain, tiny
@@ -19,7 +20,6 @@ SIX_STEPS = [
     "model.optim.sched.warmup_steps=2",
     "model.optim.sched.constant_steps=0",
 ]
-TIMING = ("pairs_per_second", "peak_memory")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_resumed_run_continues_as_the_uninterrupted_one(job, ranks, overrides)
         file.write('{"step": 2, "split": "train"}\n{"step": 3, "sp')
     job.run(*SIX_STEPS, *overrides, ranks=ranks).succeeded()
     for resumed, expected in zip(job.metrics(), whole, strict=True):
-        plain.assert_metrics(resumed, expected, skip=(*TIMING, "split"))
+        plain.assert_metrics(resumed, expected, skip=(*MEASURED, "split"))
 
 
 def test_only_the_same_run_resumes(job, tmp_path):

@@ -8,6 +8,7 @@ import torch
 
 from nemo_mwpo.data.batches.order import training_batches
 from nemo_mwpo.engine.megatron_setup import MODULES
+from nemo_mwpo.runs.speed import MEASURED
 from tests.support import jobs, plain, tiny
 
 jobs.preload(
@@ -24,7 +25,6 @@ GRADIENT_RUN = [
     "optim.clip_grad=0",
     f"method.beta={BETA}",
 ]
-TIMING = ("pairs_per_second", "peak_memory")
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Job:
     def assert_same_run(self, other):
         for split in ("train", "validation"):
             for found, expected in zip(self.metrics(split), other.metrics(split), strict=True):
-                plain.assert_metrics(found, expected, skip=(*TIMING, "split"))
+                plain.assert_metrics(found, expected, skip=(*MEASURED, "split"))
         assert (self.output / "samples.jsonl").read_text() == (other.output / "samples.jsonl").read_text()
         torch.testing.assert_close(self.trained().state_dict(), other.trained().state_dict(), rtol=0, atol=1e-5)
 

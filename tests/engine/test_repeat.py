@@ -2,7 +2,8 @@
 
 from transformers import AutoTokenizer
 
-from tests.engine.conftest import TIMING, Job
+from nemo_mwpo.runs.speed import MEASURED
+from tests.engine.conftest import Job
 from tests.support import jobs, plain, stored, tiny
 
 
@@ -31,4 +32,4 @@ def test_a_run_of_the_first_release_repeats(tmp_path):
     jobs.fork(folder, "train", "recipe=train/config.yaml").succeeded()
     found = tiny.read_jsonl(folder / "outputs/train-repeat/metrics.jsonl")
     for line, expected in zip(found, tiny.read_jsonl(folder / "train-whole.jsonl"), strict=True):
-        plain.assert_metrics(line, expected, skip=(*TIMING, "split"))
+        plain.assert_metrics(line, expected, skip=(*MEASURED, "split"))

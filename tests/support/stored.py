@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from nemo_mwpo.runs.speed import MEASURED
 from tests.support import plain, tiny
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -23,7 +24,7 @@ def whole_rates(name):
 def assert_ends_as_uninterrupted(run):
     whole = tiny.read_jsonl(FORMAT_1 / f"{run.name}-whole.jsonl")
     for found, expected in zip(tiny.read_jsonl(run / "metrics.jsonl"), whole, strict=True):
-        plain.assert_metrics(found, expected, skip=("pairs_per_second", "peak_memory", "split"))
+        plain.assert_metrics(found, expected, skip=(*MEASURED, "split"))
 
 
 def ramped(last, scheduled, count):

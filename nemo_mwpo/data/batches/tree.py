@@ -48,6 +48,11 @@ class Tree:
         """The number of tokens in the tree."""
         return sum(map(len, self.inputs)) - sum(self.shared)
 
+    @property
+    def sequence_tokens(self) -> int:
+        """The number of tokens in the whole sequences, as a trainer that shares none would count them."""
+        return sum(map(len, self.inputs)) + len(self.inputs)
+
     def positions(self, length: int) -> np.ndarray:
         """Returns each token's position in its own sequence, branch after branch, padded with 0 to ``[length]``."""
         added = (np.arange(shared, len(inputs)) for inputs, shared in zip(self.inputs, self.shared, strict=True))

@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nemo_mwpo.config.settings import ParallelSizes, Settings
+from nemo_mwpo.data.batches.tree import Tree
+from nemo_mwpo.engine.layout.estimates.flops import step_flops
 from nemo_mwpo.engine.layout.estimates.memory import Memory, MemoryEstimator
 from nemo_mwpo.engine.layout.estimates.setup import Setup, Training
+from nemo_mwpo.engine.layout.estimates.storage import Storage
 from nemo_mwpo.engine.layout.estimates.timing import StepTime, step_time
 from nemo_mwpo.models.sizes import ModelSize
 
@@ -43,6 +46,19 @@ class Layout:
     def reference_seconds(self) -> float:
         """The time in which the reference scores one step's pairs."""
         return step_time(self.setup, self.reference or self.model, None).total
+
+    @property
+    def storage(self) -> Storage:
+        assert self.training
+        return Storage.of(self.model, self.training, self.setup.itemsize)
+
+    def ideal_seconds(self, step: Tree) -> float | None:
+        """Returns the time of a training step's FLOPs at all devices' peak rate, or None if that is only a guess."""
+        assert self.training
+        machine = self.setup.machine
+        if not machine.rates.is_known:
+            return None
+        return step_flops(self.model, step, not self.training.lora_rank) / (machine.ranks * machine.rates.flops)
 
     def keys(self) -> Keys:
         """Returns the layout as settings of `train`, without those that have no bearing on it."""

@@ -10,7 +10,6 @@ from itertools import product
 from nemo_mwpo.config.settings import ParallelSizes, Settings
 from nemo_mwpo.engine.layout.checks import data_parallel_size
 from nemo_mwpo.engine.layout.estimates.setup import Machine, Setup, Training
-from nemo_mwpo.engine.layout.estimates.storage import Storage
 from nemo_mwpo.engine.layout.estimates.workload import Workload
 from nemo_mwpo.engine.layout.layout import Layout
 from nemo_mwpo.engine.layout.splits import Splits
@@ -41,11 +40,6 @@ class LayoutSearch:
     def is_shardable(self) -> bool:
         """Whether the model or its reference has weights that FSDP2 can shard."""
         return any(model.is_shardable for model in self._models)
-
-    @property
-    def storage(self) -> Storage:
-        assert self.training
-        return Storage.of(self.model, self.training, self.settings.train.itemsize)
 
     def best(self) -> Layout | None:
         """Returns the fastest layout that fits, or a simple one that is nearly as fast, or None if none fits.

@@ -48,7 +48,7 @@ class Optimizer(ABC):
     @torch.no_grad()
     def step(self, step: int, rate: float) -> float:
         """Clips the gradient, and takes step number ``step`` at the learning rate ``rate``. Returns the norm."""
-        gradients, norm = self._gradients()
+        gradients, norm = self.gradients()
         check_norm(norm, step)
         if self.settings.clip_grad and norm > self.settings.clip_grad and gradients:
             scale_all(gradients, self.settings.clip_grad / (norm + 1e-6))
@@ -66,9 +66,9 @@ class Optimizer(ABC):
         """Makes the model compute with the weights that the slices now have."""
 
     @abstractmethod
-    def _gradients(self) -> tuple[list[Tensor], float]:
+    def gradients(self) -> tuple[list[Tensor], float]:
         """Returns the reduced gradients of this rank's slices, and the norm of the whole model's gradient."""
 
     @abstractmethod
     def _update(self) -> None:
-        """Applies the `_gradients` to the slices and to the model."""
+        """Applies the `gradients` to the slices and to the model."""

@@ -52,7 +52,7 @@ class MegatronOptimizer(Optimizer):
             module.zero_grad_buffer()
         self.chain.zero_grad()
 
-    def _gradients(self) -> tuple[list[Tensor], float]:
+    def gradients(self) -> tuple[list[Tensor], float]:
         self.chain.prepare_grads()
         gradients = [shard.grad for inner in self.optimizers for shard in inner.get_parameters()]
         return gradients, float(self.chain.get_grad_norm())

@@ -77,7 +77,7 @@ class ShardedOptimizer(Optimizer):
     def zero_gradients(self) -> None:
         self.adam.zero_grad(set_to_none=False)
 
-    def _gradients(self) -> tuple[list[Tensor], float]:
+    def gradients(self) -> tuple[list[Tensor], float]:
         for gradient, copies in self._to_average:
             dist.all_reduce(gradient.div_(copies.size()), group=copies)
         counted = [grad for part, grad in zip(self.slices, self._main_grads, strict=True) if not part.is_copy]

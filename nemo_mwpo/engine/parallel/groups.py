@@ -68,4 +68,6 @@ def count_once_in_norm(weight: Weight, parameter: torch.nn.Parameter) -> None:
 
 def score_groups() -> tuple[Group, Group]:
     """Returns the process groups over which to all-reduce the last pipeline stages' results, for all ranks to have."""
-    return parallel_state.get_data_parallel_group(), parallel_state.get_pipeline_model_parallel_group()
+    # Without context parallelism the gradients' group has the same ranks, and using it saves a communicator.
+    data = parallel_state.get_data_parallel_group(parallel_state.get_context_parallel_world_size() == 1)
+    return data, parallel_state.get_pipeline_model_parallel_group()

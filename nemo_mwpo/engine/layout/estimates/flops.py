@@ -20,14 +20,15 @@ class Work:
 
     @classmethod
     def of(cls, trees: Sequence[Tree], model: ModelSize) -> "Work":
-        positions = np.concatenate([tree.positions(tree.tokens) for tree in trees])
-        return cls.at(positions, sum(map(_scored_tokens, trees)), model)
+        starts = [shared for tree in trees for shared in tree.shared]
+        ends = [len(inputs) for tree in trees for inputs in tree.inputs]
+        return cls.of_branches(np.array(starts), np.array(ends), sum(map(_scored_tokens, trees)), model)
 
     @classmethod
-    def at(cls, positions: np.ndarray, scored: int, model: ModelSize, times: int = 1) -> "Work":
-        """Returns the work on tokens at these ``positions`` of their sequences, repeated some ``times``."""
-        attended = {window: times * float((positions + 1).clip(max=window).sum()) for window in model.windows}
-        return cls(times * len(positions), times * scored, attended)
+    def of_branches(cls, starts: np.ndarray, ends: np.ndarray, scored: int, model: ModelSize) -> "Work":
+        """Returns the work on branches that run from the positions ``starts`` of their sequences up to ``ends``."""
+        attended = {window: _attended(ends, window) - _attended(starts, window) for window in model.windows}
+        return cls(int((ends - starts).sum()), scored, attended)
 
     @classmethod
     def mean(cls, works: Sequence["Work"]) -> "Work":
@@ -38,12 +39,18 @@ class Work:
         return cls(mean(work.tokens for work in works), mean(work.scored for work in works), attended)
 
 
+def _attended(lengths: np.ndarray, window: int | None) -> float:
+    """Returns the pairs of a query and a key in causal attention on sequences of these ``lengths``."""
+    keys = np.minimum(lengths, window or lengths)  # of the last query
+    return float((keys * (keys + 1) / 2 + (lengths - keys) * keys).sum())
+
+
 def _scored_tokens(tree: Tree) -> int:
     count = 0
     for number, shared in zip(tree.order, tree.shared, strict=True):
         example = tree.examples[number // 2]
         unshared = responses(example)[number % 2][max(0, shared + 1 - len(example.prompt)) :]
-        count += int((unshared >= 0).sum())
+        count += np.count_nonzero(unshared >= 0)
     return count
 
 

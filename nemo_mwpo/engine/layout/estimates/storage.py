@@ -25,7 +25,8 @@ class Storage:
 
     def least_on_disk(self, train: TrainSettings, steps: int) -> int:
         """Returns what a run of ``steps`` surely has on disk at one time."""
-        return self._on_disk(train.keep_checkpoints, _times(train.save_interval, steps))
+        saves = 1 if train.patience else _times(train.save_interval, steps)  # With patience, it may end early.
+        return self._on_disk(train.keep_checkpoints, saves)
 
     def most_on_disk(self, train: TrainSettings, steps: int) -> int:
         """Returns what it has if its best checkpoint is an old one, which is kept too."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -62,7 +62,6 @@ class AssumedWorkload:
     responses: int  # in each pair: 1 if the method needs no rejected response
     steps: int
     distinct_share: float
-    _cached_work: dict[int, Work] = field(default_factory=dict)
 
     @classmethod
     def of(cls, length: int, model: ModelSize, settings: Settings) -> "AssumedWorkload":
@@ -74,14 +73,13 @@ class AssumedWorkload:
     def micro_batches(self, ranks: int, tokens: int) -> MicroBatchStats:
         prompt = self.length // 2
         pairs, pair_tokens = math.ceil(self.batch_size / ranks), prompt + self.responses * (self.length - prompt)
-        if pairs not in self._cached_work:
-            positions = np.r_[:prompt, np.tile(np.arange(prompt, self.length), self.responses)]
-            self._cached_work[pairs] = Work.at(positions, pair_tokens - prompt, self.model, times=pairs)
+        starts = np.tile([0, prompt][: self.responses], pairs)
+        work = Work.of_branches(starts, np.full_like(starts, self.length), pairs * (pair_tokens - prompt), self.model)
         # Real pairs differ in length, and so come close to any limit.
         longest = max(pair_tokens, min(tokens, pairs * pair_tokens))
         number = math.ceil(pairs * pair_tokens / longest)
         idle = max(0, ranks - self.batch_size)
-        return MicroBatchStats(longest, number, number, longest, self._cached_work[pairs], idle)
+        return MicroBatchStats(longest, number, number, longest, work, idle)
 
 
 class _Share(NamedTuple):

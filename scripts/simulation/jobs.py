@@ -13,6 +13,8 @@ from nemo_mwpo.engine.layout.choice import as_arguments
 from nemo_mwpo.engine.layout.layout import Layout
 from nemo_mwpo.engine.layout.machine import planned_machine
 from nemo_mwpo.engine.layout.search import LayoutSearch
+from nemo_mwpo.engine.megatron_setup import MODULES
+from nemo_mwpo.patches.megatron.warnings import import_quietly
 from scripts.simulation.rank import simulate
 from scripts.simulation.trace import Trace
 
@@ -59,6 +61,7 @@ def chosen_ranks(layout: Layout) -> list[int]:
 
 def simulate_ranks(layout: Layout, arguments: Sequence[str], ranks: Sequence[int], folder: Path) -> dict[int, Trace]:
     """Simulates each rank in a process of its own."""
+    import_quietly(MODULES)  # once for all ranks
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         traces = pool.starmap(_simulate, [(layout, arguments, rank, folder) for rank in ranks], chunksize=1)
     return dict(zip(ranks, traces, strict=True))

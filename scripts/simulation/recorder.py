@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from scripts.simulation import meta_kernels
 from scripts.simulation.trace import Collective, Phase, Trace
 from scripts.simulation.values import Values, on_device
 
@@ -77,8 +78,7 @@ class Recorder(TorchDispatchMode):
         if read := self._read_by_host(operator, arguments, options):
             self.wait()
             return read()
-        # This addmm has no kernel for meta tensors.
-        result = options["out"] if operator is _aten.addmm.dtype_out else operator(*arguments, **options)
+        result = meta_kernels.run(operator, arguments, options)
         outputs = on_device(result)
         if outputs:
             self._values.follow(operator, arguments, options, result)

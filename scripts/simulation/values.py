@@ -19,7 +19,9 @@ _aten = torch.ops.aten
 
 def on_device(tree: object) -> list[Tensor]:
     """Returns the device's tensors among nested arguments or results."""
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+    if isinstance(tree, Tensor):
+        return [tree] if tree.is_meta else []
+    return [tensor for branch in tree for tensor in on_device(branch)] if isinstance(tree, list | tuple) else []
 
 
 class Values:
@@ -47,7 +49,7 @@ class Values:
         if operator is _aten.topk.default:
             indices = self.of(result[1])
             indices.copy_(torch.arange(indices.numel()).view(indices.shape) % arguments[0].size(-1))
-        elif not any(tensor.is_floating_point() for tensor in on_device([arguments, options])):
+        elif not any(tensor.is_floating_point() for tensor in on_device([*arguments, *options.values()])):
             arguments, options = tree_map(self._on_host, (arguments, options))
             for output, values in zip(outputs, tree_leaves(operator(*arguments, **options)), strict=True):
                 self.of(output).copy_(values)

@@ -80,7 +80,8 @@ def test_the_parameters_are_those_of_llama_3_and_mixtral(model, kind, changes, p
 
 def test_where_everything_fits_the_first_is_plain_data_parallelism(model, layouts):
     first, *others = layouts(model(**SMALL), *NODE)
-    assert first == {"settings": PLAIN, "memory": first["memory"]} and isinstance(first["memory"], int) and others
+    assert first.keys() == {"settings", "memory", "step_seconds", "hours", "checkpoint_bytes"}
+    assert first["settings"] == PLAIN and isinstance(first["memory"], int) and others
 
 
 def test_every_layout_fits_and_keeps_what_was_set(model, layouts):
@@ -111,7 +112,8 @@ def test_experts_are_spread_and_a_transformers_model_is_not_split(model, layouts
     whole = PLAIN | {"train.micro_batch_tokens": 4096, "parallel.shard_weights": False, "parallel.shard_group": None}
     sharded = whole | {"parallel.shard_weights": True, "parallel.shard_group": 8}
     recomputed = [settings | {"train.recompute": True} for settings in (whole, sharded)]
-    assert [x["settings"] for x in found] == [whole, sharded, *recomputed]
+    settings = [layout["settings"] for layout in found]
+    assert settings[:2] == [whole, sharded] and settings[2:] in (recomputed, recomputed[::-1])
 
 
 def test_qwen_27b_trains_in_full_on_16_devices_and_with_lora_on_2(qwen, layouts):
@@ -154,11 +156,12 @@ def test_quantised_matrices_take_four_and_a_half_bits(model, layouts, arguments,
     assert saved[1] - saved[0] == pytest.approx((16 - 4.5) / 8 * on_a_rank, abs=2)
 
 
-def test_weights_are_sharded_in_each_node_if_there_is_room(model, layouts):
+def test_weights_are_sharded_in_each_node_if_the_network_is_slow_and_there_is_room(model, layouts):
     def chosen(*arguments):
-        return sharding(layouts(model(), TRANSFORMERS, "devices=8", "nodes=4", *arguments)[0])
+        slow = "device_rates.network_bandwidth=2", "train.global_batch_size=1024"
+        return sharding(layouts(model(), TRANSFORMERS, "devices=8", "nodes=4", *slow, *arguments)[0])
 
-    found = [chosen(f"device_memory={size}GB") for size in (200, 75, 50)]
+    found = [chosen(f"device_memory={size}GB") for size in (200, 75, 30)]
     assert found == [(False, None), (True, 8), (True, 32)]
     assert chosen("device_memory=200GB", SHARDED) == (True, 8)
     assert chosen("device_memory=200GB", "parallel.shard_group=16") == (True, 16)
@@ -266,6 +269,8 @@ def test_the_length_advised_for_sft_is_the_longest_that_fits(model, layouts, pri
         (NF4, "Set lora.rank"),
         ("lora.quantize=int8", "not one of nf4"),
         ("backend=ascend", "Give device_memory"),
+        ("device=cuda", "not one of a100, .* set backend"),
+        ("device_rates.tflops=0", "at least"),
     ],
 )
 def test_mistakes(model, printed, argument, message):

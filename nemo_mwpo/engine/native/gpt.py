@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ from nemo_mwpo.engine.parallel.groups import count_once_in_norm
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.families import FAMILIES
 from nemo_mwpo.models.native.model import NativeModel
-from nemo_mwpo.models.native.weights import NORM_KEYS, routing_bias_name, weights_of
+from nemo_mwpo.models.native.weights import NORM_KEYS, routing_bias_name
 from nemo_mwpo.models.weight import Weight
 from nemo_mwpo.scoring.head import Head
 
@@ -86,8 +86,10 @@ def transformer_config(model: Architecture, settings: Settings) -> TransformerCo
 class PackGPT(GPTModel):
     """One model chunk: this rank's shard of one pipeline stage, or of one virtual stage."""
 
-    def __init__(self, source: NativeModel, config: TransformerConfig, chunk: int | None) -> None:
-        """``chunk`` is the virtual pipeline stage, or None if the pipeline is not interleaved."""
+    def __init__(
+        self, source: NativeModel, by_name: Mapping[str, Weight], config: TransformerConfig, chunk: int | None
+    ) -> None:
+        """``by_name`` has all the model's weights. ``chunk`` is the virtual pipeline stage, if there are any."""
         model = source.architecture
         device = current_backend().device
         tensor_ranks = config.tensor_model_parallel_size
@@ -106,6 +108,7 @@ class PackGPT(GPTModel):
             vp_stage=chunk,
         )
         self.architecture = model
+        self._by_name = by_name
         self.rope = Rope(model, model.rope_base, model.rope_scaling, device)
         self.window_rope = Rope(model, model.window_rope_base, None, device) if model.window_rope_base else None
         for layer in self.decoder.layers:
@@ -119,7 +122,6 @@ class PackGPT(GPTModel):
 
     def weights(self) -> Iterator[tuple[Weight, torch.nn.Parameter]]:
         """Yields each parameter with its `Weight`, whose name is the same in every layout."""
-        by_name = {weight.name: weight for weight in weights_of(self.architecture)}
         for name, parameter in self.named_parameters():
             if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
                 local_index, key = match.groups()
@@ -127,7 +129,7 @@ class PackGPT(GPTModel):
                 name = f"decoder.layers.{index}.{_NORM_KEYS.get(key, key)}"
             elif name == "output_layer.weight" and self.architecture.tied:
                 name = "embedding.word_embeddings.weight"
-            yield by_name[name], parameter
+            yield self._by_name[name], parameter
 
     def first_uses(self) -> Iterator[tuple[torch.nn.Module, Iterable[torch.nn.Parameter]]]:
         """Yields the modules in forward order, each with the parameters that must be all-gathered before it runs."""

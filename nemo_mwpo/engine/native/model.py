@@ -35,7 +35,8 @@ class LoadedNativeModel(LoadedModel):
         self.config = transformer_config(self.architecture, settings)
         self.cost = _cost(self.architecture)
         stages: Sequence[int | None] = range(parallel.chunks) if parallel.chunks > 1 else [None]
-        self.chunks = [PackGPT(source, self.config, stage) for stage in stages]
+        by_name = {weight.name: weight for weight in source.weights()}
+        self.chunks = [PackGPT(source, by_name, self.config, stage) for stage in stages]
         self._bases = [base for chunk in self.chunks for base in chunk.weights()]  # before LoRA adds to them
 
     def load_weights(self, trains: bool, read_trained: bool) -> None:

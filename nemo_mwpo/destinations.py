@@ -3,6 +3,7 @@
 import re
 
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.urls import Url
 
 # One slash is enough, since pathlib turns s3://bucket into s3:/bucket. fsspec chains schemes with "::".
 _URL = re.compile(r"(?:\w+::)*([a-z][a-z0-9+.-]*):/+", re.IGNORECASE)
@@ -15,6 +16,6 @@ def require_local(path: object, what: str) -> None:
         if scheme.lower() == "file":
             raise UserError(f"{what} must be a path, not a URL. Give it as /{rest}.")
         raise UserError(
-            f"{what} is {scheme}://{rest}, but only local or mounted file systems can be written to. "
+            f"{what} is {Url(f'{scheme}://{rest}')}, but only local or mounted file systems can be written to. "
             "Give a path on one, and upload the result afterwards."
         )

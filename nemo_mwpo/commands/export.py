@@ -7,14 +7,16 @@ from nemo_mwpo.console import say
 from nemo_mwpo.engine.export.from_folder import export_step
 from nemo_mwpo.revisions import pinning
 from nemo_mwpo.runs.resume.recorded import recorded_commits, recorded_config
+from nemo_mwpo.urls import hiding_secrets
 
-_DESCRIPTION = "Write a kept checkpoint as a Hugging Face model. It needs no accelerator, and the run may be going on."
+_DESCRIPTION = """Write a kept checkpoint as a Hugging Face model. It needs no accelerator, and the run may be going on.
+Under torchrun or srun, the ranks share the work."""
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="nemo-mwpo export", description=_DESCRIPTION)
     parser.add_argument("run", type=Path, metavar="RUN", help="the output_dir of a run of train")
-    parser.add_argument("target", type=Path, metavar="TARGET", help="a new folder")
+    parser.add_argument("target", type=hiding_secrets, metavar="TARGET", help="a new folder, or a URL such as s3://…")
     parser.add_argument("--step", type=step, metavar="N|best|last", help="by default the best that has not collapsed")
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter alone, instead of merging it")
     parser.add_argument("--model", metavar="NAME", help="the starting model, if it has moved")

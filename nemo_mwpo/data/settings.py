@@ -14,6 +14,7 @@ from nemo_mwpo.data.tokens.prepare import prepare
 from nemo_mwpo.data.tokens.rules import TokenRules
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.methods import Needs
+from nemo_mwpo.urls import hiding_secrets
 
 # The settings that NeMo-Aligner has no key of its own for, and so takes as model.data.<name>.
 SHARED_DATA_KEYS = (
@@ -38,7 +39,7 @@ class DataSettings:
     """The settings under ``data``."""
 
     # OmegaConf has no `object`, and no union of a string and a list: hence `Any`.
-    train: Annotated[Any, "The training pairs: a file, pattern, folder, OWNER/NAME:SPLIT, or a list of these"] = None
+    train: Annotated[Any, "The training pairs: a file, pattern, folder, URL, OWNER/NAME:SPLIT, or a list"] = None
     weights: Annotated[Any, "How often each source of data.train is seen in an epoch: [1,0.25]"] = None
     validation: Annotated[Any, "The held-out pairs, named in the same way"] = None
     validation_size: Annotated[float | None, "Hold out this share, or this many, of the training pairs"] = None
@@ -56,6 +57,10 @@ class DataSettings:
     columns: Annotated[dict[str, Any], "Your column for our NAME, or a list; null ignores it"] = field(
         default_factory=dict
     )
+
+    def __post_init__(self) -> None:
+        # From here on, whatever prints or stores the settings sees a URL without its secrets.
+        self.train, self.validation = _hiding_secrets(self.train), _hiding_secrets(self.validation)
 
     def batches(self, pairs: PairSet, size: int, epochs: int, seed: int) -> list[np.ndarray]:
         """Returns the numbers of the pairs in each training step."""
@@ -115,6 +120,12 @@ class DataSettings:
                 "data.weights leaves nothing to train on: no source with a weight above 0 has a usable pair."
             )
         return sets
+
+
+def _hiding_secrets(names: object) -> object:
+    if isinstance(names, list):
+        return list(map(_hiding_secrets, names))
+    return hiding_secrets(names) if isinstance(names, str) else names
 
 
 def _is_weight(value: Any) -> bool:

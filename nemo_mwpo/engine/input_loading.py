@@ -1,7 +1,9 @@
 """Reads a job's models and data, and checks them against each other before any weights load. It needs no Megatron."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import ModelSettings, Settings
@@ -21,11 +23,27 @@ from nemo_mwpo.engine.lora.starting_adapter import (
     starting_adapter,
 )
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.hub_answers import hub_answers
 from nemo_mwpo.methods import Method, Needs
 from nemo_mwpo.models.hub.files import ModelFiles
 from nemo_mwpo.models.hub.tokenizer_files import stop_tokens
 from nemo_mwpo.models.loading import open_model
 from nemo_mwpo.models.source import ModelSource
+from nemo_mwpo.revisions import pinned_commits
+
+
+def download(world: World, fetch: Callable[[], object]) -> None:
+    """Runs ``fetch`` on rank 0, and then on the first rank of each other node, with the hub's answers to rank 0.
+
+    A single rank skips this, and downloads each file as it reads it.
+    """
+    if world.size > 1:
+        world.on_rank_zero(fetch)
+        hub_answers().update(world.on_rank_zero(hub_answers))
+        pinned_commits().update(world.on_rank_zero(pinned_commits))
+        with world.fail_together():
+            if world.rank > 0 and os.environ.get("LOCAL_RANK", "0") == "0":
+                fetch()
 
 
 def fetch_inputs(settings: Settings, data: DataSettings) -> None:
@@ -99,9 +117,24 @@ def unchanged_weights(model: ModelSource, world: World) -> Iterator[None]:
 
     A large file is hashed again only if it was touched, so this is usually free.
     """
-    world.on_rank_zero(model.check_unchanged)
+    _check_digests(model, world)
     yield
-    world.on_rank_zero(model.check_unchanged)
+    _check_digests(model, world)
+
+
+def hash_weights(models: Iterable[ModelSource], world: World) -> None:
+    """Has all ranks share the hashing of each model's files, so that no rank reads them all for `digest`."""
+    for model in models:
+        if not all(world.gather(model.is_hashed)):
+            _check_digests(model, world)
+
+
+def _check_digests(model: ModelSource, world: World) -> None:
+    with world.fail_together():
+        share = model.file_digests(world.rank, world.size)
+    digests = list(chain.from_iterable(world.gather(share)))
+    with world.fail_together():
+        model.check_unchanged(digests)
 
 
 def read_data(

@@ -11,6 +11,7 @@ from nemo_mwpo.engine.checkpoint import format1
 from nemo_mwpo.engine.checkpoint.async_save import Saver
 from nemo_mwpo.engine.checkpoint.format import Checkpoint
 from nemo_mwpo.engine.export.run_exports import export_last_step
+from nemo_mwpo.engine.input_loading import hash_weights
 from nemo_mwpo.engine.job import Job
 from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.scored_set import ScoredSet, stored_scores
@@ -20,7 +21,7 @@ from nemo_mwpo.engine.training.resume import RunState, few_steps_notice, find_ru
 from nemo_mwpo.engine.training.step import dry_run, take_step
 from nemo_mwpo.engine.training.summary import summary_lines
 from nemo_mwpo.engine.training.validation import Validation
-from nemo_mwpo.runs.dashboards import Dashboards
+from nemo_mwpo.runs.dashboards import Dashboards, LoggedRun
 from nemo_mwpo.runs.folder import CHECKPOINTS
 from nemo_mwpo.runs.stopping import stopped_in_time
 from nemo_mwpo.scoring.fixed_scores import OutOfTime
@@ -29,6 +30,7 @@ from nemo_mwpo.scoring.fixed_scores import OutOfTime
 def train(job: Job) -> None:
     """Trains from the run's last checkpoint, if any, and exports the model. Raises `OutOfTime` if it stops early."""
     folder, settings = job.records.folder, job.settings.train
+    hash_weights(job.inputs.models.values(), job.world)
     if not settings.restart:
         job = replace(job, inputs=format1.inputs_as_resumed(job.inputs, folder, job.world))
     state = find_run_state(job.settings, job.inputs, folder, job.world)
@@ -42,8 +44,6 @@ def train(job: Job) -> None:
             checkpoint = _prepare_and_train(job, state)
     if checkpoint.step < state.steps:
         patience = settings.patience
-        if not state.history.has_stalled(patience):
-            raise OutOfTime(stopped_in_time(checkpoint.step, state.steps))
         say(f"The run ends after step {checkpoint.step} of {state.steps}, since train.patience={patience} has run out.")
 
     current_backend().release_memory()
@@ -74,7 +74,8 @@ def _prepare_and_train(job: Job, state: RunState) -> Checkpoint:
     optimizer = learner.optimizer  # This loads the policy again, if it had to make room for another model.
 
     with world.fail_together():
-        dashboards = Dashboards(records.folder.path, state.step, settings.wandb, records.config, state.id)
+        run = LoggedRun(records.folder, state.id, state.step, records.config)
+        dashboards = Dashboards(run, settings.wandb, settings.mlflow)
     records.dashboards = dashboards
     with dashboards:
         validation.begin(optimizer.policy, state.step)
@@ -84,7 +85,10 @@ def _prepare_and_train(job: Job, state: RunState) -> Checkpoint:
 def _take_steps(
     job: Job, state: RunState, optimizer: Optimizer, data: ScoredSet, reference: Reference, validation: Validation
 ) -> Checkpoint:
-    """Trains until the last step, early stopping, the time limit or a signal. Returns the last checkpoint."""
+    """Trains until the last step or early stopping, and returns the last checkpoint.
+
+    At the time limit it raises `OutOfTime`, and at a signal `Interrupted`.
+    """
     settings, history = job.settings.train, state.history
     checkpoints = job.records.folder.path / CHECKPOINTS
     saver = Saver(optimizer, job.world, checkpoints, settings.keep_checkpoints, job.settings.device_bytes)
@@ -106,4 +110,6 @@ def _take_steps(
                         break
             checkpoint = saver.wait()
         signals.exit_if_received(job.world.gather(signals.received()), step, state.steps)
+    if checkpoint.step < state.steps and not history.has_stalled(settings.patience):
+        raise OutOfTime(stopped_in_time(checkpoint.step, state.steps))
     return checkpoint

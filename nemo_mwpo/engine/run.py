@@ -49,6 +49,8 @@ def train(runs: Sequence[Settings], follow: Follow | None = None) -> Outcome:
     with start_world(runs) as world:
         from nemo_mwpo.engine import loop  # It imports Megatron, which `start_world` has set up.
 
+        for settings in runs:
+            world.on_rank_zero(settings.mlflow.check_server)
         for number, settings in enumerate(runs, 1):
             if len(runs) > 1:
                 say(f"Run {number} of {len(runs)}: {settings.output_dir}")

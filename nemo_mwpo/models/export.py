@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ from nemo_mwpo.models.source import ModelSource
 
 SHARD_BYTES = 4 * 10**9
 MIN_BYTES_PER_WRITER = 5 * 10**8  # of the ranks that share an export, so that a small model stays one file
+_ONLY_SHARD = "model.safetensors"
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -50,7 +51,7 @@ def write_adapter(folder: Path, adapter: Adapter, model: ModelSource, metadata_f
 class Shard:
     """One safetensors file that has been written."""
 
-    file: str  # a temporary name, until `finish_model` renames it
+    file: str  # unique among the writers; `number_shards` gives the usual name
     names: list[str]
     size: int  # in bytes
     dtype: torch.dtype  # of its last tensor
@@ -64,7 +65,7 @@ def write_model(
 ) -> None:
     """Writes a whole model from one process. Its config gets the dtype of the last tensor."""
     shards = list(write_shards(folder, tensors, 0, shard_bytes))
-    finish_model(folder, metadata_files, shards, shards[-1].dtype)
+    write_metadata(folder, metadata_files, number_shards(folder, shards), shards[-1].dtype)
 
 
 def write_shards(
@@ -73,7 +74,7 @@ def write_shards(
     """Writes ``tensors`` to files of about ``shard_bytes``. Writers that share a folder need distinct numbers."""
     held: dict[str, Tensor] = {}
     size = 0
-    files = (f"shard-{writer}-{number}" for number in itertools.count())
+    files = (f"model-{writer:05}-{number:05}.safetensors" for number in itertools.count())
 
     def flush() -> Shard:
         last = next(reversed(held.values()))
@@ -92,16 +93,21 @@ def write_shards(
         yield flush()
 
 
-def finish_model(
+def number_shards(folder: Path, shards: Sequence[Shard]) -> list[Shard]:
+    """Renames all of a model's shards as transformers would name them, which takes their number."""
+    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    named = list(zip(shards, files if len(shards) > 1 else [_ONLY_SHARD], strict=True))
+    for shard, file in named:
+        (folder / shard.file).rename(folder / file)
+    return [replace(shard, file=file) for shard, file in named]
+
+
+def write_metadata(
     folder: Path, metadata_files: Mapping[str, bytes], shards: Sequence[Shard], dtype: torch.dtype
 ) -> None:
-    """Gives the shards their final names, and writes the index and the other files beside them."""
-    # A shard's name holds the number of shards, which is known only now.
-    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
-    if len(shards) == 1:
-        files = ["model.safetensors"]
-    else:
-        weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard.names}
+    """Writes the index of ``shards``, if they need one, and the model's other files."""
+    if shards[0].file != _ONLY_SHARD:
+        weight_map = {name: shard.file for shard in shards for name in shard.names}
         index = {"metadata": {"total_size": sum(shard.size for shard in shards)}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
 
@@ -109,5 +115,3 @@ def finish_model(
     config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
     for name, content in {**metadata_files, "config.json": json.dumps(config, indent=2).encode()}.items():
         (folder / name).write_bytes(content)
-    for shard, file in zip(shards, files, strict=True):
-        (folder / shard.file).rename(folder / file)

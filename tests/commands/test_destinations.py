@@ -3,7 +3,7 @@
 import pytest
 
 from nemo_mwpo import UserError, cache
-from nemo_mwpo.commands import convert, export, generate, judge, report, train
+from nemo_mwpo.commands import convert, generate, judge, report, train
 from nemo_mwpo.config.compose import read_settings
 
 
@@ -23,7 +23,6 @@ def nothing_is_written(tmp_path, monkeypatch):
         (train, "output_dir=s3://bucket/run"),
         (train, "-m method=dpo,hypo output_dir=s3://bucket/run"),
         (train, "cache_dir=s3://bucket/run"),
-        (export, "run s3://bucket/run"),
         (convert, "model s3://bucket/run.nemo"),
         (report, "run -o s3://bucket/run.html"),
         (generate, "model prompts.jsonl -o s3://bucket/run.json"),

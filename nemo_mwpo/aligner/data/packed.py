@@ -4,7 +4,6 @@ import hashlib
 import pickle
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 from nemo.collections.common.tokenizers import TokenizerSpec
@@ -16,6 +15,7 @@ from nemo_mwpo.aligner.data.batches import INDEX_KEY
 from nemo_mwpo.aligner.data.tokenizer import vocabulary_size
 from nemo_mwpo.cache import digest_of
 from nemo_mwpo.data.batches.packing import IGNORED
+from nemo_mwpo.data.files.remote_files import local_file
 from nemo_mwpo.data.tokens.pairs import Dropped, account
 from nemo_mwpo.data.unusable import EQUAL_SIDES, NOTHING_TO_SCORE
 from nemo_mwpo.errors import UserError
@@ -109,7 +109,7 @@ def _hash_pack(pack: list[_Sequence]) -> bytes:
 
 def _read(path: str) -> Sequence[Mapping[str, list]]:
     try:
-        with Path(path).open("rb") as file:
+        with local_file(path).open("rb") as file:
             major, _ = npy.read_magic(file)
             (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
             return load_pickle(file, _ALLOWED_GLOBALS)

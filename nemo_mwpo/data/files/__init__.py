@@ -1,1 +1,1 @@
-"""Reads rows from files and from the Hugging Face hub."""
+"""Reads rows from files, from URLs and from the Hugging Face hub."""

@@ -23,9 +23,11 @@ from nemo_mwpo.console import is_first_rank, printable
 from nemo_mwpo.data.files.arrow_files import Dataset, parquet_rows
 from nemo_mwpo.data.files.hub_sets import HOW_TO_NAME, HUB_NAME, from_hub, without_revision
 from nemo_mwpo.data.files.json_files import json_rows
+from nemo_mwpo.data.files.remote_files import fetch
 from nemo_mwpo.data.files.row import Row
 from nemo_mwpo.data.files.table_files import table_rows
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.urls import Url, hiding_secrets, is_url
 
 # The shipped example, by the names that stand for it wherever data is asked for.
 EXAMPLES = {
@@ -95,8 +97,9 @@ Source = File | Dataset
 
 
 def as_list(names: str | Sequence[str]) -> list[str]:
-    """Returns a setting that holds one name or several as a list."""
-    return [names] if isinstance(names, str) else [*map(str, names)]
+    """Returns a setting that holds one name or several as a list, in which each URL is a `Url`."""
+    listed = [names] if isinstance(names, str) else names
+    return [hiding_secrets(name if isinstance(name, str) else str(name)) for name in listed]
 
 
 def short_names(names: Sequence[str]) -> list[str]:
@@ -104,18 +107,29 @@ def short_names(names: Sequence[str]) -> list[str]:
 
     A name loses its folder, unless it is a pattern or only the folder tells it from another.
     """
+    names = [Url(name).without_query if is_url(name) else name for name in names]
     plain = map(without_revision, names)  # so that a run that is repeated at a pinned commit has the same metrics
-    ends = [name if glob.has_magic(name.partition(":")[0]) else PurePosixPath(name).name for name in plain]
+    ends = [name if _is_pattern(name) else PurePosixPath(name).name for name in plain]
     short = [end if end and ends.count(end) == 1 else name for name, end in zip(names, ends, strict=True)]
     return [f"{name}#{index + 1}" if name in short[:index] else name for index, name in enumerate(short)]
 
 
+def _is_pattern(name: str) -> bool:
+    # What follows a colon is a split, which may have a slice in brackets.
+    return glob.has_magic(name.partition("://")[2].partition("/")[2] if is_url(name) else name.partition(":")[0])
+
+
 def find_sources(names: str | Sequence[str]) -> list[Source]:
-    """Returns the sources for each name: a file, a ``save_to_disk`` folder, a pattern, or a split on the hub."""
+    """Returns the sources for each name: a file, a ``save_to_disk`` folder, a pattern, or a split on the hub.
+
+    All but the last may be URLs.
+    """
     return [source for name in as_list(names) for source in _find(name)]
 
 
 def _find(name: str) -> list[Source]:
+    if isinstance(name, Url):
+        return [source for shown, copy in fetch(name) for source in _fetched(shown, copy)]
     path = Path(EXAMPLES.get(name, name)).expanduser()
     if path.is_file():
         return [*_files(name, path)]
@@ -131,9 +145,17 @@ def _find(name: str) -> list[Source]:
     raise UserError(f"There is no data file {name}. {HOW_TO_NAME}")
 
 
+def _fetched(name: str, copy: Path) -> Sequence[Source]:
+    return [_load_from_disk(name, str(copy), None)] if copy.is_dir() else _files(name, copy)
+
+
 def fetch_sources(names: str | Sequence[str]) -> None:
-    """Downloads the sources that are on the hub."""
-    find_sources([name for name in as_list(names) if HUB_NAME.fullmatch(name)])
+    """Downloads the sources that are on the hub or at a URL."""
+    for name in as_list(names):
+        if isinstance(name, Url):
+            fetch(name)
+        elif HUB_NAME.fullmatch(name):
+            _find(name)
 
 
 def _files(name: str, path: Path) -> list[File]:

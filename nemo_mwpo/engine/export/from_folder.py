@@ -3,13 +3,14 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import yaml
 
 from nemo_mwpo.backends import use_backend
-from nemo_mwpo.cluster.launch import become_a_rank
+from nemo_mwpo.cluster.launch import start_local_ranks
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import LoraSettings, ParallelSettings
 from nemo_mwpo.console import say
@@ -18,56 +19,64 @@ from nemo_mwpo.engine.checkpoint import format1
 from nemo_mwpo.engine.checkpoint.best import History
 from nemo_mwpo.engine.checkpoint.format import Checkpoint, Pruned, kept_checkpoints, latest_checkpoint, open_checkpoint
 from nemo_mwpo.engine.export.run_exports import EXPORTS
+from nemo_mwpo.engine.export.targets import LocalTarget, RemoteTarget, Target
 from nemo_mwpo.engine.export.writer import Exporter
+from nemo_mwpo.engine.input_loading import download, hash_weights
 from nemo_mwpo.engine.lora.starting_adapter import prepare_for_lora, starting_adapter
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.hub_answers import keeping_hub_answers
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.loading import open_model
 from nemo_mwpo.models.source import ModelSource
 from nemo_mwpo.runs.collapse import Health, describe, remedy
-from nemo_mwpo.runs.folder import CHECKPOINTS, CONFIG, RunFolder, checkpoint_at, writing
+from nemo_mwpo.runs.folder import CHECKPOINTS, CONFIG, RunFolder, checkpoint_at
+from nemo_mwpo.urls import Url, is_url
 
 _RETRIES = 10  # of the choice of a checkpoint, which a run that is still training may prune meanwhile
 _IF_MOVED = "If it has moved, name it with --model."
 
 
+@keeping_hub_answers()
 def export_step(
-    run: Path, target: Path, step: int | str | None, model_name: str | None, trust_code: bool, adapter_alone: bool
+    run: Path, name: str, step: int | str | None, model_name: str | None, trust_code: bool, adapter_alone: bool
 ) -> None:
-    """Exports a checkpoint of the run in ``run`` to the new folder ``target``, in one process on the CPU.
+    """Exports a checkpoint of the run in ``run`` to ``name``, a new folder or URL, on the CPUs of a launcher's ranks.
 
     ``step`` is a number, "best" or "last". The default is the best or, failing that, the last that has not collapsed.
     ``model_name`` says where the starting model is now, if it has moved.
     """
-    require_local(target, "The target")
-    if not kept_checkpoints(run / CHECKPOINTS):
-        advice = "For a .nemo from `aligner`, use `nemo-mwpo convert`."
-        raise UserError(f"{run} is not the folder of a run of `train` that has saved a checkpoint. {advice}")
-    target = _check_target(target, run)
-    config = _read_config(run)
-    checkpoint = _choose_despite_pruning(run, step)
-    if adapter_alone and "adapter" not in checkpoint.state["run"]:
-        raise UserError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
-    become_a_rank(1)
+    start_local_ranks(None, None)
     with World.start(use_backend("cpu"), ParallelSettings().timeout_seconds) as world:
+        with world.fail_together():  # on each rank, since a node may not see the folder
+            if not kept_checkpoints(run / CHECKPOINTS):
+                advice = "For a .nemo from `aligner`, use `nemo-mwpo convert`."
+                raise UserError(f"{run} is not the folder of a run of `train` that has saved a checkpoint. {advice}")
+        target = world.on_rank_zero(partial(_new_target, name, run))
+        config = world.on_rank_zero(partial(_read_config, run))
+        checkpoint = world.on_rank_zero(partial(_choose_despite_pruning, run, step))
+        if adapter_alone and "adapter" not in checkpoint.state["run"]:
+            raise UserError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
         exporter = _prepare(checkpoint, config, model_name, trust_code, world)
-        with writing(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
         if adapter_alone:
             exporter.write_adapter(target)
         else:
             exporter.write_model(target)
 
 
-def _check_target(target: Path, run: Path) -> Path:
-    """Returns ``target`` as an absolute path, if an export can take its place."""
-    target = target.expanduser().resolve()
+def _new_target(name: str, run: Path) -> Target:
+    """Returns the folder or URL ``name``, if an export can take its place."""
+    if is_url(name) and Url(name).kind != "file":
+        remote = RemoteTarget(Url(name))
+        remote.check_empty()
+        return remote
+    require_local(name, "The target")
+    target = Path(name).expanduser().resolve()
     if target.parent == run.resolve() and target.name in EXPORTS:
         raise UserError(f"{target} is for the run's own last step, and marks it as finished. Choose another name.")
     is_empty = target.is_dir() and not any(target.iterdir())
     if target.exists() and (not is_empty or target.is_mount() or target == Path.cwd()):
         raise UserError(f"{target} exists. Name a new folder.")
-    return target
+    return LocalTarget(target)
 
 
 def _read_config(run: Path) -> Json:
@@ -145,9 +154,13 @@ def _prepare(checkpoint: Checkpoint, config: Json, name: str | None, trust_code:
     """Opens the run's starting model, and checks that it, its tokenizer and the LoRA settings are unchanged."""
     identity = checkpoint.state["run"]
     name = name or format1.saved_model_name(checkpoint, config)
-    model = _open_starting_model(name, format1.saved_implementation(checkpoint, "model"), trust_code)
+    open_start = partial(_open_starting_model, name, format1.saved_implementation(checkpoint, "model"), trust_code)
+    download(world, lambda: open_start().weight_files)
     lora = LoraSettings(**config.get("lora", {}))
-    model = prepare_for_lora(model, lora, False).as_resumed(identity["model"])
+    with world.fail_together():
+        model = prepare_for_lora(open_start(), lora, False)
+    hash_weights([model], world)
+    model = model.as_resumed(identity["model"])
     if model.digest() != identity["model"]:
         raise UserError(f"{name} is not the model that the run started from, or has changed since. {_IF_MOVED}")
 

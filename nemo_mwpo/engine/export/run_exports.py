@@ -7,7 +7,8 @@ from pathlib import Path
 from nemo_mwpo.atomic import remove_partials_of
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.engine.checkpoint.format import Checkpoint
-from nemo_mwpo.engine.export.writer import STAMP, Exporter, stamp_of
+from nemo_mwpo.engine.export.targets import STAMP, LocalTarget
+from nemo_mwpo.engine.export.writer import Exporter, stamp_of
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.runs.folder import ADAPTER, MODEL
@@ -23,9 +24,9 @@ def export_last_step(checkpoint: Checkpoint, inputs: Inputs, folder: Path, world
         world.on_rank_zero(partial(remove_partials_of, folder / name))
     exporter = Exporter(checkpoint, inputs.model, inputs.adapter, inputs.metadata_files(), world)
     if inputs.adapter and ADAPTER not in existing:
-        exporter.write_adapter(folder / ADAPTER)
+        exporter.write_adapter(LocalTarget(folder / ADAPTER))
     if MODEL not in existing:  # This comes last, since it marks the run as finished.
-        exporter.write_model(folder / MODEL)
+        exporter.write_model(LocalTarget(folder / MODEL))
 
 
 def written_exports(folder: Path) -> list[Path]:

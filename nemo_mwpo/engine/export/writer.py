@@ -1,30 +1,26 @@
 """Converts a checkpoint to a Hugging Face model, of which each rank writes some layers, or to a PEFT adapter."""
 
-import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nemo_mwpo.atomic import sync
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.engine.checkpoint.format import Checkpoint
+from nemo_mwpo.engine.export.targets import Target
 from nemo_mwpo.engine.input_loading import unchanged_weights
 from nemo_mwpo.engine.layout.checks import DTYPES
-from nemo_mwpo.models.export import MIN_BYTES_PER_WRITER, Shard, finish_model, write_adapter, write_shards
+from nemo_mwpo.models.export import MIN_BYTES_PER_WRITER, Shard, write_adapter, write_metadata, write_shards
 from nemo_mwpo.models.lora.adapter import Adapter
 from nemo_mwpo.models.lora.weights import AdapterWeights
 from nemo_mwpo.models.source import ModelSource
 from nemo_mwpo.models.weight import Weight
-from nemo_mwpo.runs.shared_folder import shared_folder, writing_together
-
-STAMP = "nemo_mwpo.json"  # the file in an export that says which checkpoint it was made from
+from nemo_mwpo.runs.shared_folder import writing_together
 
 
 @dataclass
@@ -37,31 +33,31 @@ class Exporter:
     metadata_files: dict[str, bytes]  # the config and the tokenizer
     world: World
 
-    def write_adapter(self, target: Path) -> None:
+    def write_adapter(self, target: Target) -> None:
         """Writes the trained adapter alone, in PEFT's format."""
-        with _atomic_folder(target, self.checkpoint, self.world) as partial, writing_together(target, self.world):
-            if self.world.rank == 0 and self._trained_adapter:
-                write_adapter(partial, self._trained_adapter, self.starting_model, self.metadata_files)
+        world = self.world
+        with target.staging(stamp_of(self.checkpoint), world) as folder, writing_together(target.local, world):
+            if world.rank == 0 and self._trained_adapter:
+                write_adapter(folder, self._trained_adapter, self.starting_model, self.metadata_files)
 
-    def write_model(self, target: Path) -> None:
+    def write_model(self, target: Target) -> None:
         """Writes the whole model in the run's precision, with any adapter merged into it."""
         world, model = self.world, self.starting_model
         dtype = DTYPES[self.checkpoint.state["notes"]["tuning"]["train.precision"]]
         # After full training, most native models need nothing from the starting model's weight files.
         reads_starting_weights = self.starting_adapter or model.export_reads_weights
         guard = unchanged_weights(model, world) if reads_starting_weights else nullcontext()
-        with _atomic_folder(target, self.checkpoint, world) as partial:
+        with target.staging(stamp_of(self.checkpoint), world) as folder:
             local_shards: list[Shard] = []
-            with guard, writing_together(target, world):
+            with guard, writing_together(target.local, world):
                 weights = _weights_by_rank(model, dtype, world.size).get(world.rank)
-                if weights:
-                    local_shards = list(write_shards(partial, self._tensors(weights, dtype), world.rank))
-                for shard in local_shards:
-                    sync(partial / shard.file)
+                for shard in write_shards(folder, self._tensors(weights, dtype) if weights else (), world.rank):
+                    target.store(folder / shard.file)
+                    local_shards.append(shard)
             shards = [shard for rank_shards in world.gather(local_shards) for shard in rank_shards]
-            with writing_together(target, world):
+            with writing_together(target.local, world):
                 if world.rank == 0:
-                    finish_model(partial, self.metadata_files, shards, dtype)
+                    write_metadata(folder, self.metadata_files, target.name_shards(folder, shards), dtype)
 
     @cached_property
     def _trained_adapter(self) -> Adapter | None:
@@ -93,16 +89,6 @@ def _weights_by_rank(model: ModelSource, dtype: torch.dtype, ranks: int) -> dict
         rank = writer * ranks // writers  # The writers are spaced evenly, so that they use as many nodes as they can.
         weights.setdefault(rank, []).extend(layer)
     return weights
-
-
-@contextmanager
-def _atomic_folder(target: Path, checkpoint: Checkpoint, world: World) -> Iterator[Path]:
-    """Yields a temporary folder with the checkpoint's stamp, which becomes ``target`` if the block succeeds."""
-    with shared_folder(target, world) as partial:
-        with writing_together(target, world):
-            if world.rank == 0:
-                (partial / STAMP).write_text(json.dumps(stamp_of(checkpoint)))
-        yield partial
 
 
 def stamp_of(checkpoint: Checkpoint) -> dict[str, object]:

@@ -119,10 +119,15 @@ class ModelFiles:
                 raise self._lacking(name, "Download or save the model again.")
         return [self.folder / name for name in names]
 
-    def file_digests(self) -> list[str]:
-        """Returns the digest of each weight file, as it is now."""
+    def file_digests(self, rank: int = 0, ranks: int = 1) -> list[str]:
+        """Returns the digest of each weight file in one rank's share, as it is now. It is empty if the file has gone.
+
+        The shares are consecutive. With fewer files than ranks they are spaced evenly, to use many nodes' bandwidth.
+        """
+        files = self.weight_files
+        share = [path for number, path in enumerate(files) if number * ranks // len(files) == rank]
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(file_digest, self.weight_files))
+            return list(pool.map(lambda path: file_digest(path) if path.is_file() else "", share))
 
     @cached_property
     def _stored(self) -> Json:

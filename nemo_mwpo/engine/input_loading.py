@@ -1,7 +1,7 @@
 """Reads a job's models and data, and checks them against each other before any weights load. It needs no Megatron."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -97,18 +97,22 @@ def fetch_weights(inputs: Inputs) -> None:
         assert source.weight_files  # Reading this property downloads them.
 
 
-def check_weights(inputs: Inputs) -> None:
-    """Checks each model's weight files against its config, and that a moving reference has the model's shapes."""
+def check_weights(inputs: Inputs, world: World) -> None:
+    """Checks and hashes each model's weight files, and checks that a moving reference has the model's shapes."""
     model = inputs.model
     reference = inputs.reference or model
-    for source in (model, reference):
-        source.check_weights()
-        source.check_base()
+    sources = [model] if reference is model else [model, reference]
+    with world.fail_together():
+        for source in sources:
+            source.check_weights()
     if inputs.method.needs.moving_reference and reference.structure() != model.structure():
         raise UserError(
             f"This method mixes the model's weights into the reference, but {reference.name} is built differently "
             f"from {model.name}. Choose a reference of the same architecture, or none."
         )
+    for source in sources:
+        hash_weights(source, world)
+        source.check_base()
 
 
 @contextmanager
@@ -117,19 +121,13 @@ def unchanged_weights(model: ModelSource, world: World) -> Iterator[None]:
 
     A large file is hashed again only if it was touched, so this is usually free.
     """
-    _check_digests(model, world)
+    hash_weights(model, world)
     yield
-    _check_digests(model, world)
+    hash_weights(model, world)
 
 
-def hash_weights(models: Iterable[ModelSource], world: World) -> None:
-    """Has all ranks share the hashing of each model's files, so that no rank reads them all for `digest`."""
-    for model in models:
-        if not all(world.gather(model.is_hashed)):
-            _check_digests(model, world)
-
-
-def _check_digests(model: ModelSource, world: World) -> None:
+def hash_weights(model: ModelSource, world: World) -> None:
+    """Hashes the model's files, a share on each rank. The first call records the digests, and later ones check them."""
     with world.fail_together():
         share = model.file_digests(world.rank, world.size)
     digests = list(chain.from_iterable(world.gather(share)))

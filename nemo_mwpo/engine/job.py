@@ -1,7 +1,7 @@
 """Starts a job of ``train`` or ``evaluate``: its ranks, output folder, inputs, layout and process groups."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -17,14 +17,14 @@ from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.data.tokens.rules import TokenRules
 from nemo_mwpo.engine.checkpoint import format1
 from nemo_mwpo.engine.implementations import implementation_of
-from nemo_mwpo.engine.input_loading import check_weights, fetch_inputs, fetch_weights, read_inputs
+from nemo_mwpo.engine.input_loading import check_weights, download, fetch_inputs, fetch_weights, read_inputs
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.layout.checks import data_parallel_size
 from nemo_mwpo.engine.layout.choice import choose_layout
 from nemo_mwpo.engine.layout.search import Machine
 from nemo_mwpo.engine.megatron_setup import require_library_versions, set_up_megatron
 from nemo_mwpo.errors import UserError
-from nemo_mwpo.hub_answers import hub_answers, keeping_hub_answers
+from nemo_mwpo.hub_answers import keeping_hub_answers
 from nemo_mwpo.models.source import ModelSource
 from nemo_mwpo.revisions import pinned_commits, pinning
 from nemo_mwpo.runs.folder import RunFolder
@@ -94,7 +94,7 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
     data_settings = replace(data_settings, truncation=truncation)
     settings = replace(settings, data=replace(settings.data, truncation=truncation))
     with pinning(recorded_commits(resumed)):
-        _download(world, partial(fetch_inputs, settings, data_settings))
+        download(world, partial(fetch_inputs, settings, data_settings))
         with world.fail_together():
             inputs = read_inputs(settings, data_settings, method)
         commits = pinned_commits()
@@ -108,9 +108,8 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
     start_groups(settings.parallel)
     say(_describe_ranks(settings, world))
 
-    _download(world, partial(fetch_weights, inputs))
-    with world.fail_together():
-        check_weights(inputs)
+    download(world, partial(fetch_weights, inputs))
+    check_weights(inputs, world)
     inputs = _probed(inputs, settings, world)
     return Job(settings, world, inputs, Records(folder, world), commits)
 
@@ -164,20 +163,6 @@ def _probed(inputs: Inputs, settings: Settings, world: World) -> Inputs:
         return source
 
     return inputs.with_models(probe)
-
-
-def _download(world: World, fetch: Callable[[], None]) -> None:
-    """Runs ``fetch`` on rank 0, and then on the first rank of each other node, with the hub's answers to rank 0.
-
-    A single rank skips this, and downloads each file as it reads it.
-    """
-    if world.size > 1:
-        world.on_rank_zero(fetch)
-        hub_answers().update(world.on_rank_zero(hub_answers))
-        pinned_commits().update(world.on_rank_zero(pinned_commits))
-        with world.fail_together():
-            if world.rank > 0 and os.environ.get("LOCAL_RANK", "0") == "0":
-                fetch()
 
 
 def _machine(world: World, settings: Settings) -> Machine:

@@ -11,7 +11,6 @@ from nemo_mwpo.engine.checkpoint import format1
 from nemo_mwpo.engine.checkpoint.async_save import Saver
 from nemo_mwpo.engine.checkpoint.format import Checkpoint
 from nemo_mwpo.engine.export.run_exports import export_last_step
-from nemo_mwpo.engine.input_loading import hash_weights
 from nemo_mwpo.engine.job import Job
 from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.scored_set import ScoredSet, stored_scores
@@ -30,7 +29,6 @@ from nemo_mwpo.scoring.fixed_scores import OutOfTime
 def train(job: Job) -> None:
     """Trains from the run's last checkpoint, if any, and exports the model. Raises `OutOfTime` if it stops early."""
     folder, settings = job.records.folder, job.settings.train
-    hash_weights(job.inputs.models.values(), job.world)
     if not settings.restart:
         job = replace(job, inputs=format1.inputs_as_resumed(job.inputs, folder, job.world))
     state = find_run_state(job.settings, job.inputs, folder, job.world)

@@ -16,7 +16,7 @@ from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.data.batches.mismatched import Mismatched
 from nemo_mwpo.data.batches.order import sharing_batches
 from nemo_mwpo.data.tokens.pairs import PairSet
-from nemo_mwpo.engine.input_loading import hash_weights, unchanged_weights
+from nemo_mwpo.engine.input_loading import unchanged_weights
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.methods import Method, PairScores
@@ -155,7 +155,6 @@ def stored_scores(
         if not reused:
             current_backend().release_memory()
 
-    hash_weights([source], world)
     store = ScoreStore(
         model=(world.on_rank_zero(source.digest), source.score_dependencies()),
         adapter_is_merged=source.adapter is not None,  # It rounds differently from one that is trained further.

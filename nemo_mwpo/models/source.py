@@ -105,15 +105,9 @@ class ModelSource(ModelFiles, ABC):
         """The digests of the weight files when this job first looked at them. The job trains from those weights."""
         return self.file_digests()
 
-    @property
-    def is_hashed(self) -> bool:
-        """Whether `initial_digests` are known."""
-        return "initial_digests" in vars(self)
-
     def check_unchanged(self, digests: list[str]) -> None:
         """Raises if the weight files, which now have ``digests``, have changed. A job reads them more than once."""
-        if not self.is_hashed:
-            self.initial_digests = digests
+        vars(self).setdefault("initial_digests", digests)  # so that this rank never hashes all the files itself
         if not all(digests) or digests != self.initial_digests:
             raise UserError(
                 f"The weights in {self.base_name} have changed since this job began, and it needs to read them again. "

@@ -159,7 +159,7 @@ def _prepare(checkpoint: Checkpoint, config: Json, name: str | None, trust_code:
     lora = LoraSettings(**config.get("lora", {}))
     with world.fail_together():
         model = prepare_for_lora(open_start(), lora, False)
-    hash_weights([model], world)
+    hash_weights(model, world)
     model = model.as_resumed(identity["model"])
     if model.digest() != identity["model"]:
         raise UserError(f"{name} is not the model that the run started from, or has changed since. {_IF_MOVED}")

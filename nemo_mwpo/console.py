@@ -7,6 +7,8 @@ import time
 
 from tqdm import tqdm
 
+from nemo_mwpo.urls import without_secrets
+
 # Everything that a terminal could take as a command, and the marks that reorder text.
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 5
@@ -29,8 +31,8 @@ def say(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    """Prints an error on standard error, from any rank."""
-    print(f"error: {printable(text)}", file=sys.stderr, flush=True)
+    """Prints an error on standard error, from any rank. It may quote an argument, and so a URL with its secrets."""
+    print(f"error: {printable(without_secrets(text))}", file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _HIDDEN = "***"
 _URL = re.compile(r"(?:\w+::)*([a-z][a-z0-9+.-]*)://", re.IGNORECASE)  # fsspec chains schemes with "::".
+_URL_IN_TEXT = re.compile(rf"""{_URL.pattern}[^\s'"]*[^\s'".,:\]}}]""", re.IGNORECASE)
 # A password may hold "/" or "@". A name alone is a token only on the web: Azure writes CONTAINER@ACCOUNT.
 _LOGIN = re.compile(r"(?<=://)[^/:@]*:(?!\d+(/|$))[^@]*@([^/@]*@)*|((?<=http://)|(?<=https://))[^/@]+@", re.IGNORECASE)
 # In a pattern, "?" stands for one character.
@@ -33,6 +34,11 @@ def is_url(name: object) -> bool:
 def hiding_secrets(name: str) -> str:
     """Returns a `Url` if ``name`` is a URL, and otherwise ``name`` itself."""
     return Url(name) if is_url(name) else name
+
+
+def without_secrets(text: str) -> str:
+    """Returns ``text`` with the password and the query of each URL in it hidden."""
+    return _URL_IN_TEXT.sub(lambda match: Url(match[0]), text)
 
 
 class Url(str):

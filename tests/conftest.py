@@ -8,10 +8,12 @@ from hypothesis import settings
 
 from nemo_mwpo.backends import CUDA, Ascend
 from nemo_mwpo.patches.bitsandbytes_import import import_bitsandbytes
-from tests.support import tiny
+from tests.support import servers, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+# No test, and no process that one starts, reports to MLflow's makers or asks a cloud for credentials.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", AWS_EC2_METADATA_DISABLED="true")
 torch.set_num_threads(1)  # The models are tiny, and the ranks need the cores.
 if find_spec("bitsandbytes"):  # PEFT would import it, and it would ask the hub for a kernel.
     import_bitsandbytes()
@@ -34,3 +36,25 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    return servers.Bucket(minio, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with servers.mlflow(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
+
+
+@pytest.fixture
+def experiment(mlflow_server, monkeypatch):
+    return servers.Experiment(mlflow_server, monkeypatch)

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from nemo_mwpo.aligner.config.architectures import check_architecture
 from nemo_mwpo.aligner.config.separate_reference import separate_reference
+from nemo_mwpo.aligner.config.services import DATA_KEY, refuse_secrets
 from nemo_mwpo.aligner.model.experts import EXPERT_SIZE, expert_size
 from nemo_mwpo.aligner.model.objective import Objective
 from nemo_mwpo.destinations import require_local
@@ -35,6 +36,7 @@ def check_job(cfg: DictConfig, ranks: int) -> None:
     """Raises a `UserError` for the first mistake in ``cfg``, for a job with a world size of ``ranks``."""
     for key in _FOLDERS:
         require_local(OmegaConf.select(cfg, key), key)
+    refuse_secrets(OmegaConf.select(cfg, DATA_KEY))
     Objective.from_config(cfg.model.dpo)
     _check_model(cfg.model)
     _check_layout(cfg.model, ranks)

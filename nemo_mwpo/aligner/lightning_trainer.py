@@ -10,9 +10,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_mwpo.aligner.config import method_keys
 from nemo_mwpo.aligner.config.ranks import start_ranks
+from nemo_mwpo.aligner.config.services import mlflow_settings
 from nemo_mwpo.aligner.job_checks import check_job
 from nemo_mwpo.aligner.resume.recorded import follow_recorded
 from nemo_mwpo.backends import current_backend
+from nemo_mwpo.cluster.world import on_rank_zero_before_init
 from nemo_mwpo.console import say
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.patches.nemo import without_apex
@@ -56,6 +58,8 @@ def create_trainer(cfg: DictConfig, pop_trainer_key: str, typed: Collection[str]
             say(f"{_ASYNC_SAVE} is turned off: NeMo-Aligner would never finish those checkpoints.")
             OmegaConf.update(cfg, _ASYNC_SAVE, False)
     check_job(cfg, ranks)
+    if (mlflow := mlflow_settings(cfg)).experiment:
+        on_rank_zero_before_init(mlflow.check_server)
     unit = "ranks" if ranks > 1 else "rank"
     say(f"Backend: {current_backend().name}, {ranks} {unit}, precision {cfg.trainer.precision}")
     say(method)

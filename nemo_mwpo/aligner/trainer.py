@@ -2,6 +2,7 @@
 
 import math
 import time
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from nemo_mwpo.aligner.batch_builder import BatchBuilder, Sample, training_batches_to_score
 from nemo_mwpo.aligner.config.method_keys import method_name
+from nemo_mwpo.aligner.config.services import mlflow_settings
 from nemo_mwpo.aligner.data.batches import INDEX_KEY, REFERENCE_KEY, Batch
 from nemo_mwpo.aligner.data.datasets import BuiltInDataset, PairDataset
 from nemo_mwpo.aligner.model.frozen_head import check_frozen_head
@@ -36,6 +38,7 @@ from nemo_mwpo.json_type import Json
 from nemo_mwpo.methods import PairScores
 from nemo_mwpo.revisions import pinned_commits
 from nemo_mwpo.runs.collapse import Health, Sign
+from nemo_mwpo.runs.dashboards import Dashboards, LoggedRun
 from nemo_mwpo.runs.folder import Origin, RunFolder
 from nemo_mwpo.runs.records import Records
 from nemo_mwpo.runs.resume.earlier import end_restart
@@ -101,6 +104,8 @@ class PreferenceTrainer(DPOTrainer):
         self.records = Records(self.folder, self.world)
         self.saved_model = SavedModel(self.model, self.ckpt_callback, self.world)
         self.saved_step = self.saved_run.step if self.saved_run else 0
+        saved_id = self.saved_run and stored_run.read_record(self.saved_run.path).get("id")
+        self.run_id: str = self.world.on_rank_zero(lambda: saved_id or uuid.uuid4().hex)
         self.rates = Rates(schedule_length(self.scheduler))
         self.batch_started = time.perf_counter()
         self.collapse: list[Sign] = []  # of the finished model
@@ -131,8 +136,10 @@ class PreferenceTrainer(DPOTrainer):
                     self.saved_model.write_if_missing(self.step)
             else:
                 self._open_folder()
-                with self.records.training(self.max_steps):
+                with self.records.training(self.max_steps), suppress(OutOfTime), self._open_dashboards():
                     self._train()
+                    if self.step < self.max_steps:
+                        raise OutOfTime  # so that no dashboard shows the run as finished
             if self.step >= self.max_steps:
                 self.records.finish(self.max_steps)
                 self.collapse = self.world.on_rank_zero(
@@ -254,6 +261,7 @@ class PreferenceTrainer(DPOTrainer):
             "expert_parallel": parallel_state.get_expert_model_parallel_world_size(),
             "tuning": self.tuning,
             "rates": asdict(self.rates),
+            "id": self.run_id,
         }
         with self.saved_model.atomic_save(self.step):
             super().save(candidates, is_train_end)
@@ -321,6 +329,13 @@ class PreferenceTrainer(DPOTrainer):
             settings[COMMITS] = commits
         self.records.describe(settings, method_name(self.model.cfg.dpo), self.model.objective.method, dropped)
         self.records.rewind(self.step, self.limit_val_batches > 0 and self.val_check_interval > 0)
+
+    def _open_dashboards(self) -> Dashboards:
+        """Starts logging to MLflow, if that is asked for. NeMo's own loggers serve TensorBoard and Weights & Biases."""
+        mlflow = mlflow_settings(getattr(self.model.trainer, "preference_config", OmegaConf.create()))
+        run = LoggedRun(self.folder, self.run_id, self.step, self.records.config)
+        self.records.dashboards = dashboards = Dashboards(run, None, mlflow, tensorboard=False)
+        return dashboards
 
     def _warn_about_settings(self) -> None:
         size = parallel_state.get_data_parallel_world_size()

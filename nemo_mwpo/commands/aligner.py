@@ -15,6 +15,7 @@ from nemo_mwpo.aligner import register
 from nemo_mwpo.aligner.config.compose import RUN_KEYS, compose_config
 from nemo_mwpo.aligner.config.method_keys import read_method, translate
 from nemo_mwpo.aligner.config.ranks import start_ranks
+from nemo_mwpo.aligner.config.services import DATA_KEY, MLFLOW, refuse_secrets
 from nemo_mwpo.aligner.nemo_setup import prepare_nemo_quietly, require_nemo_aligner
 from nemo_mwpo.backends import use_backend
 from nemo_mwpo.config.compose import keys_of, parser_for
@@ -42,7 +43,9 @@ def main(arguments: list[str]) -> None:
     if not options.script and any(text.startswith("recipe=") for text in options.overrides):
         raise UserError(f"recipe= is for `train`. {REPEAT_ALIGNER}")
     require_nemo_aligner()
-    overrides = translate([parse_override(text, lambda key: key.endswith(_TEXT_KEYS)) for text in options.overrides])
+    overrides = translate([parse_override(text, _is_text) for text in options.overrides])
+    # Here too, since a user's script may print its settings before the job's checks see them.
+    refuse_secrets([override.value for override in overrides if override.key.startswith(DATA_KEY)])
     ours = {override.key: override.value for override in overrides if override.key in ("backend", "cache_dir")}
     overrides = [override for override in overrides if override.key not in ours]
     if ours.get("cache_dir"):
@@ -58,6 +61,10 @@ def main(arguments: list[str]) -> None:
         raise UserError("--config-dir is for --script. For a YAML of your own, give --config-path and --config-name.")
     else:
         _run_ours(options.config_path, options.config_name, overrides, backend)
+
+
+def _is_text(key: str) -> bool:
+    return key.endswith(_TEXT_KEYS) or key.startswith(MLFLOW)
 
 
 def _yaml_keys(node: yaml.Node | None, lines: list[str], prefix: str = "") -> Iterator[tuple[str, tuple[object, str]]]:
@@ -93,7 +100,8 @@ def _run_script(script: Path, hydra_flags: list[str], overrides: Sequence[Overri
     register(backend)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print our messages as tracebacks
     # The script's own config lacks these.
-    overrides = [Override("++", x.key, x.text) if x.key in RUN_KEYS and not x.prefix else x for x in overrides]
+    ours = [x for x in overrides if (x.key in RUN_KEYS or x.key.startswith(MLFLOW)) and not x.prefix]
+    overrides = [Override("++", x.key, x.text) if x in ours else x for x in overrides]
     sys.argv = [str(script), *hydra_flags, *map(str, overrides)]
     sys.path.insert(0, str(script.resolve().parent))
     try:

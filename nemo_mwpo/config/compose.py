@@ -34,7 +34,7 @@ _SCORING = ("train.global_batch", "train.micro_batch", "train.precision", "train
 _KEY_PREFIXES = {
     "inspect": _INSPECTED,
     "evaluate": (*_INSPECTED, *_SCORING, "reference.", "backend", "device", "output_dir", "parallel."),
-    "aligner": ("method", "reference.", "backend", "cache_dir", "accept_changed_data", "train.restart"),
+    "aligner": ("method", "reference.", "backend", "cache_dir", "accept_changed_data", "train.restart", "mlflow."),
     "plan": (*_INSPECTED, *_SCORING[:3], "reference.", "backend", "device", "parallel.", "train.recompute", "lora."),
     "doctor": ("backend", "devices"),
 }

@@ -18,6 +18,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from nemo_mwpo.config.key_names import suggest_key
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
+from nemo_mwpo.urls import without_secrets
 
 T = TypeVar("T")
 MAX_RUNS = 1000
@@ -77,7 +78,9 @@ def expand_sweep(arguments: Sequence[str], fixed: Collection[str]) -> dict[str, 
     varied = [number for number, values in enumerate(choices) if len(values) > 1]
     runs = {}
     for run in itertools.product(*choices):
-        folder = ",".join(quote(run[number], safe="=") for number in varied)
+        folder = ",".join(quote(without_secrets(run[number]), safe="=") for number in varied)
+        if folder in runs:
+            raise UserError("The sweep has URLs that differ only in a password or a query. Run them one by one.")
         runs[folder] = list(run)
     return runs
 

@@ -28,9 +28,10 @@ _OPEN_SECTIONS = (
     "model.data.data_prefix.",
     "model.data.columns.",
     "model.data.chat_template_kwargs.",
+    "mlflow.tags.",
 )
 # Nothing would read a new key under these.
-_CLOSED_SECTIONS = ("model.dpo.", "trainer.dpo.", "data.", "train.", "optim.", "parallel.")
+_CLOSED_SECTIONS = ("model.dpo.", "trainer.dpo.", "data.", "train.", "optim.", "parallel.", "mlflow.")
 # Keys that NeMo-Aligner reads, though neither its YAML nor every .nemo has them.
 _OPTIONAL_KEYS = [
     *(f"model.{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "context", "expert_model")),
@@ -45,6 +46,7 @@ _OPTIONAL_KEYS = [
     "model.dpo.reference",
     "model.dpo.tiled_head",
     *RUN_KEYS,
+    *("mlflow.experiment", "mlflow.name", "mlflow.tags"),
 ]
 
 

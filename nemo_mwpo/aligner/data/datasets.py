@@ -26,7 +26,6 @@ from nemo_mwpo.data.tokens.pairs import Dropped, PairSet, ids_of
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.nemo.chat_format import ChatFormat
 from nemo_mwpo.models.nemo.plain_settings import as_setting, as_written
-from nemo_mwpo.urls import hiding_secrets
 
 _FORMAT_SAMPLE_SIZE = 64  # how many pairs are decoded to find a data set's chat format
 
@@ -111,7 +110,6 @@ def build_datasets(
 
     This replaces NeMo-Aligner's builders of plain and packed DPO data sets, and has their signature.
     """
-    _refuse_secrets(data_prefix)
     reference = separate_reference(cfg)
     if data_impl == "chunked_jsonl":
         arguments = (data_prefix, data_impl, splits_string, train_valid_test_num_samples, seq_length, seed, tokenizer)
@@ -192,16 +190,3 @@ def _files(data_prefix: object, split: str) -> list[str]:
             "or mix them with data.weights in `nemo-mwpo train`."
         )
     return files
-
-
-def _refuse_secrets(names: object) -> None:
-    """Refuses a URL with a password or a query, since NeMo copies the settings into its logs and the saved model."""
-    if isinstance(names, str):
-        if hiding_secrets(names) != names:
-            raise UserError(
-                f"{hiding_secrets(names)} has a password or a query, which NeMo would write to its logs and into the "
-                "model. Give the credentials in the environment or in ~/.netrc, or download the file first."
-            )
-    elif isinstance(names, Mapping | Sequence):
-        for name in names.values() if isinstance(names, Mapping) else names:
-            _refuse_secrets(name)

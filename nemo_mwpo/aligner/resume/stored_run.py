@@ -22,7 +22,7 @@ from nemo_mwpo.patches.torch_unpickling import load_weights
 from nemo_mwpo.runs.resume.identity import DATA, Aspects, SavedRun, how_to_start_anew
 
 # A checkpoint holds, under RECORD_KEY, JSON with "format", "run" (see `identity`), "progress" and "data_parallel",
-# and perhaps "expert_parallel", "tuning" and "rates".
+# and perhaps "expert_parallel", "tuning", "rates" and "id".
 FORMAT = 1
 _FOLDER_KEY = "exp_manager.explicit_log_dir"
 

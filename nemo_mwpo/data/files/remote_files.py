@@ -126,8 +126,8 @@ class _Store:
         return digest.hexdigest()
 
     def cached(self, objects: Sequence[_Object]) -> Path:
-        key = digest_of([(one.name, one.file, one.version) for one in objects])
-        return cached_folder("downloads", key, partial(self._download, objects))
+        # The path is part of the key, since a query that the name hides may be what chooses the object.
+        return cached_folder("downloads", digest_of(objects), partial(self._download, objects))
 
     def _download(self, objects: Sequence[_Object], folder: Path) -> None:
         with self.url.explaining("fetched"):  # Otherwise any OSError would be blamed on the cache.

@@ -15,14 +15,17 @@ __all__ = ["Dashboards", "LoggedRun", "MlflowSettings", "WandbSettings"]
 class Dashboards:
     """A context manager that every rank may hold. Only rank 0 writes, and a write that fails is a `UserError`."""
 
-    def __init__(self, run: LoggedRun, wandb: WandbSettings, mlflow: MlflowSettings) -> None:
+    def __init__(
+        self, run: LoggedRun, wandb: WandbSettings | None, mlflow: MlflowSettings, tensorboard: bool = True
+    ) -> None:
         self._dashboards: list[Dashboard] = []
         if not is_first_rank():
             return
-        from nemo_mwpo.runs.dashboards.tensorboard_log import TensorBoardLog  # Its imports are slow.
+        if tensorboard:
+            from nemo_mwpo.runs.dashboards.tensorboard_log import TensorBoardLog  # Its imports are slow.
 
-        self._dashboards.append(TensorBoardLog(run))
-        if wandb.project:
+            self._dashboards.append(TensorBoardLog(run))
+        if wandb and wandb.project:
             self._dashboards.append(WandbLog(run, wandb))
         if mlflow.experiment:
             self._dashboards.append(MlflowLog(run, mlflow))

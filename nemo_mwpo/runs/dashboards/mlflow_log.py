@@ -11,7 +11,7 @@ from nemo_mwpo.cluster.signals import Interrupted
 from nemo_mwpo.console import say
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.runs.dashboards.base import LoggedRun, named_values
-from nemo_mwpo.runs.dashboards.mlflow_server import MlflowSettings, connect, experiment_id, server
+from nemo_mwpo.runs.dashboards.mlflow_server import MlflowSettings, cause_of, connect, experiment_id, server
 from nemo_mwpo.runs.folder import METRICS, SAMPLES, versions
 from nemo_mwpo.scoring.fixed_scores import OutOfTime
 
@@ -67,7 +67,7 @@ class MlflowLog:
             self._send_samples()  # last, since artifacts may go to a store of their own, which can fail alone
         except Exception as error:
             if not self._is_failing:
-                say(f"Logging to MLflow at {server()} has failed: {server().cause_of(error)}. Training goes on.")
+                say(f"Logging to MLflow at {server()} has failed: {cause_of(error)}. Training goes on.")
             self._is_failing = True
         else:
             if self._is_failing:

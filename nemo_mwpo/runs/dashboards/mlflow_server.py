@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _SERVER = "MLFLOW_TRACKING_URI"
+_REFUSALS = (400, 401, 403, 404)
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own would try a dead server for four minutes, and a silent one for twenty.
@@ -33,7 +34,7 @@ class MlflowSettings:
             raise UserError("MLflow is off until mlflow.experiment is set.")
 
     def check_server(self) -> None:
-        """Raises unless the experiment, if there is one, can be logged to. A new one is created."""
+        """Creates the experiment if need be, and raises if the server refuses. An outage is only reported."""
         if not self.experiment:
             return
         if find_spec("mlflow") is None:
@@ -45,11 +46,29 @@ class MlflowSettings:
         except UserError:
             raise
         except Exception as error:  # MLflow's plugins raise those of their own libraries.
+            if _is_outage(error):  # The job may have waited hours for its turn, and can catch up later.
+                say(f"MLflow at {server()} is not answering: {cause_of(error)}. Training goes on.")
+                return
             raise UserError(
-                f"MLflow at {server()} cannot be used: {server().cause_of(error)}. "
+                f"MLflow at {server()} cannot be used: {cause_of(error)}. "
                 f"Check {_SERVER} and the credentials, or set mlflow.experiment=null."
             ) from None
         say(f"MLflow: the experiment {self.experiment}, at {server()}")
+
+
+def _is_outage(error: Exception) -> bool:
+    from mlflow.exceptions import MlflowException
+
+    # A request that gets no answer has the status 500.
+    return isinstance(error, MlflowException) and error.get_http_status_code() not in _REFUSALS
+
+
+def cause_of(error: Exception) -> str:
+    """Returns a few words on why a request has failed, without the password that MLflow's own message may quote."""
+    from mlflow.exceptions import MlflowException
+
+    code = f" ({error.error_code})" if isinstance(error, MlflowException) and not error.__context__ else ""
+    return server().cause_of(error) + code
 
 
 def server() -> Url:

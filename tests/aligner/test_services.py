@@ -1,0 +1,30 @@
+"""Runs that read from a real S3-compatible server and log to a real MLflow server."""
+
+from tests.aligner.conftest import TRAIN, VALIDATION
+from tests.support import jobs, servers, tiny
+
+
+def test_a_run_reads_a_bucket_and_resumes_in_its_mlflow_run(job, bucket, experiment):
+    train = bucket.put("train.jsonl", tiny.write_jsonl(job.folder / "part.jsonl", TRAIN))
+    validation = bucket.put("validation.jsonl", tiny.write_jsonl(job.folder / "part.jsonl", VALIDATION))
+    settings = [f"model.data.data_prefix={{train: [{train}], validation: [{validation}]}}"]
+    settings += [experiment.setting, "mlflow.name=1e3", "mlflow.tags.team=007"]
+
+    job.run(*settings, "trainer.dpo.max_epochs=1", ranks=2).succeeded()
+    job.run(*settings).succeeded()
+
+    (run,) = experiment.runs()
+    assert (run["status"], run["run_name"], run["tags"]["team"]) == ("FINISHED", "1e3", "007")
+    assert (run["params"]["model.global_batch_size"], run["tags"]["resumed.trainer.dpo.max_epochs"]) == ("8", "2")
+    assert experiment.history(run, "train/loss") == [(step, job.metrics()[step - 1]["loss"]) for step in (1, 2)]
+    assert experiment.history(run, "validation/loss")[-1] == (2, job.metrics("validation")[-1]["loss"])
+    servers.assert_nowhere(servers.SECRET, job.folder)
+
+    job.run(*settings, "train.restart=true", "trainer.max_time=00:00:00:00").succeeded()
+    assert [run["status"] for run in experiment.runs()] == ["FINISHED", "KILLED"]
+
+
+def test_a_url_with_a_secret_is_refused(job):
+    url = f"http://127.0.0.1:{jobs.free_port()}/a.jsonl?signature=hush"
+    job.run(f"model.data.data_prefix.train=['{url}']").refused("a.jsonl?*** has a password or a query")
+    servers.assert_nowhere("hush", job.folder)

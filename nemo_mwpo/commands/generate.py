@@ -19,6 +19,7 @@ from nemo_mwpo.replies.generator import ReplyGenerator
 from nemo_mwpo.replies.options import add_settings, at_least, check_overrides
 from nemo_mwpo.replies.outputs import check_target, write_rows
 from nemo_mwpo.replies.prompts import Prompt, read_prompts
+from nemo_mwpo.urls import hiding_secrets
 
 _KEYS = (
     *("recipe", "data.wrap_in_chat", "data.chat_template", "data.chat_template_kwargs", "data.columns"),
@@ -32,9 +33,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="nemo-mwpo generate", description="Write a model's greedy replies, in the file that AlpacaEval reads."
     )
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, or a run's folder")
-    parser.add_argument(
-        "prompts", metavar="PROMPTS", help='a .txt with one on each line, rows with "instruction", or pairs for `train`'
-    )
+    sources = 'a .txt with one on each line, rows with "instruction", or pairs for `train`'
+    parser.add_argument("prompts", type=hiding_secrets, metavar="PROMPTS", help=sources)
     add_settings(parser, _KEYS)
     add = parser.add_argument
     add("--output", "-o", type=Path, default=Path("model_outputs.json"), metavar="FILE", help="default: %(default)s")

@@ -18,6 +18,7 @@ from nemo_mwpo.replies.outcome import Judge, judge_matches, summarise_verdicts
 from nemo_mwpo.replies.outputs import check_target, write_rows
 from nemo_mwpo.replies.reward_model import RewardModel
 from nemo_mwpo.replies.win_rates import MIN_LONGER_REPLIES
+from nemo_mwpo.urls import hiding_secrets
 
 _KEYS = ("model.trust_remote_code", "backend", "cache_dir")
 _REASONS_SHOWN = 5
@@ -53,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="nemo-mwpo judge", description="Say how often A's replies are preferred to B's.", allow_abbrev=False
     )
     add = parser.add_argument
-    add("a", metavar="A", help="a file from `nemo-mwpo generate`")
-    add("b", metavar="B", help="another, for the same prompts: the baseline")
+    add("a", type=hiding_secrets, metavar="A", help="a file from `nemo-mwpo generate`")
+    add("b", type=hiding_secrets, metavar="B", help="another, for the same prompts: the baseline")
     add_settings(parser, _KEYS)
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--output", "-o", type=Path, metavar="FILE", help="write each prompt's verdict, as .json or .jsonl")

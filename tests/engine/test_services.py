@@ -21,19 +21,18 @@ def test_a_run_reads_a_bucket_and_resumes_in_its_mlflow_run(job, bucket, experim
     settings = [f"data.train={bucket.url}/train/*.jsonl", f"data.validation={signed}", "train.validation_interval=1"]
     settings += [experiment.setting, "mlflow.tags.team=007"]
 
-    job.run(*settings, "train.max_time=00:00:00:01", function=out_of_time_after_a_step, ranks=2).succeeded()
+    job.run(*settings, "train.keep_checkpoints=5", function=out_of_time_after_a_step, ranks=2).succeeded()
     assert [run["status"] for run in experiment.runs()] == ["KILLED"]
     job.run(*settings).succeeded()
 
     (run,) = experiment.runs()
     assert (run["status"], run["run_name"], run["tags"]["team"]) == ("FINISHED", "run", "007")
     assert (run["params"]["optim.lr"], run["params"]["data.validation"]) == ("0.01", Url(signed))
-    assert run["tags"]["resumed.train.max_time"] == "None"
+    assert run["params"]["train.keep_checkpoints"] == "5" != run["tags"]["resumed.train.keep_checkpoints"]
     assert sum(line["pairs"] for line in job.metrics()) == len(TRAIN)
     assert experiment.history(run, "train/loss") == [(line["step"], line["loss"]) for line in job.metrics()]
-    assert set(experiment.history(run, "validation/loss")) == {
-        (x["step"], x["loss"]) for x in job.metrics("validation")
-    }
+    validations = {(line["step"], line["loss"]) for line in job.metrics("validation")}
+    assert set(experiment.history(run, "validation/loss")) == validations
     replies = [line for line in tiny.read_jsonl(job.output / "samples.jsonl") if line["step"] == 2]
     assert experiment.artifact(run, "samples/step-000002.json") == {"replies": replies}
     for secret in (servers.KEY, servers.SECRET):  # A signed URL has the first.

@@ -129,11 +129,10 @@ class Experiment:
         found = self._ask("GET", "mlflow/experiments/get-by-name", params={"experiment_name": self.name})
         query = {"experiment_ids": [found["experiment"]["experiment_id"]], "order_by": ["start_time"]}
         runs = self._ask("POST", "mlflow/runs/search", json=query).get("runs", [])
-        return [
-            run["info"]
-            | {kind: {x["key"]: x["value"] for x in run["data"].get(kind, [])} for kind in ("params", "tags")}
-            for run in runs
-        ]
+        for run in runs:
+            for kind in ("params", "tags"):
+                run["info"][kind] = {entry["key"]: entry["value"] for entry in run["data"].get(kind, [])}
+        return [run["info"] for run in runs]
 
     def history(self, run, metric):
         query = {"run_id": run["run_id"], "metric_key": metric, "max_results": 1000}

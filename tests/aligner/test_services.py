@@ -1,5 +1,8 @@
 """Runs that read from a real S3-compatible server and log to a real MLflow server."""
 
+import signal
+
+from tests.aligner import entry
 from tests.aligner.conftest import TRAIN, VALIDATION
 from tests.support import jobs, servers, tiny
 
@@ -20,7 +23,9 @@ def test_a_run_reads_a_bucket_and_resumes_in_its_mlflow_run(job, bucket, experim
     assert experiment.history(run, "validation/loss")[-1] == (2, job.metrics("validation")[-1]["loss"])
     servers.assert_nowhere(servers.SECRET, job.folder)
 
-    job.run(*settings, "train.restart=true", "trainer.max_time=00:00:00:00").succeeded()
+    # A restart is another run. This one is a user's script, and is told that its time is up.
+    arguments = ["--script", entry.SCRIPT, *job.arguments(*settings, "train.restart=true")]
+    jobs.fork(job.folder, signal.SIGUSR1, 0, *arguments, function=entry.signalled).succeeded()
     assert [run["status"] for run in experiment.runs()] == ["FINISHED", "KILLED"]
 
 

@@ -36,7 +36,7 @@ _PLANNED = ("train.recompute", "train.epochs", "train.max_steps", "train.keep", 
 _KEY_PREFIXES = {
     "inspect": _INSPECTED,
     "evaluate": (*_INSPECTED, *_SCORING, "reference.", "backend", "device", "output_dir", "parallel."),
-    "aligner": ("method", "reference.", "backend", "cache_dir", "accept_changed_data", "train.restart"),
+    "aligner": ("method", "reference.", "backend", "cache_dir", "accept_changed_data", "train.restart", "mlflow."),
     "plan": (*_INSPECTED, *_SCORING[:3], *_PLANNED, "reference.", "backend", "device", "parallel.", "lora."),
     "doctor": ("backend", "devices"),
 }

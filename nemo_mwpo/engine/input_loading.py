@@ -1,7 +1,9 @@
 """Reads a job's models and data, and checks them against each other before any weights load. It needs no Megatron."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import ModelSettings, Settings
@@ -21,11 +23,27 @@ from nemo_mwpo.engine.lora.starting_adapter import (
     starting_adapter,
 )
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.hub_answers import hub_answers
 from nemo_mwpo.methods import Method, Needs
 from nemo_mwpo.models.hub.files import ModelFiles
 from nemo_mwpo.models.hub.tokenizer_files import stop_tokens
 from nemo_mwpo.models.loading import open_model
 from nemo_mwpo.models.source import ModelSource
+from nemo_mwpo.revisions import pinned_commits
+
+
+def download(world: World, fetch: Callable[[], object]) -> None:
+    """Runs ``fetch`` on rank 0, and then on the first rank of each other node, with the hub's answers to rank 0.
+
+    A single rank skips this, and downloads each file as it reads it.
+    """
+    if world.size > 1:
+        world.on_rank_zero(fetch)
+        hub_answers().update(world.on_rank_zero(hub_answers))
+        pinned_commits().update(world.on_rank_zero(pinned_commits))
+        with world.fail_together():
+            if world.rank > 0 and os.environ.get("LOCAL_RANK", "0") == "0":
+                fetch()
 
 
 def fetch_inputs(settings: Settings, data: DataSettings) -> None:
@@ -79,18 +97,22 @@ def fetch_weights(inputs: Inputs) -> None:
         assert source.weight_files  # Reading this property downloads them.
 
 
-def check_weights(inputs: Inputs) -> None:
-    """Checks each model's weight files against its config, and that a moving reference has the model's shapes."""
+def check_weights(inputs: Inputs, world: World) -> None:
+    """Checks and hashes each model's weight files, and checks that a moving reference has the model's shapes."""
     model = inputs.model
     reference = inputs.reference or model
-    for source in (model, reference):
-        source.check_weights()
-        source.check_base()
+    sources = [model] if reference is model else [model, reference]
+    with world.fail_together():
+        for source in sources:
+            source.check_weights()
     if inputs.method.needs.moving_reference and reference.structure() != model.structure():
         raise UserError(
             f"This method mixes the model's weights into the reference, but {reference.name} is built differently "
             f"from {model.name}. Choose a reference of the same architecture, or none."
         )
+    for source in sources:
+        hash_weights(source, world)
+        source.check_base()
 
 
 @contextmanager
@@ -99,9 +121,18 @@ def unchanged_weights(model: ModelSource, world: World) -> Iterator[None]:
 
     A large file is hashed again only if it was touched, so this is usually free.
     """
-    world.on_rank_zero(model.check_unchanged)
+    hash_weights(model, world)
     yield
-    world.on_rank_zero(model.check_unchanged)
+    hash_weights(model, world)
+
+
+def hash_weights(model: ModelSource, world: World) -> None:
+    """Hashes the model's files, a share on each rank. The first call records the digests, and later ones check them."""
+    with world.fail_together():
+        share = model.file_digests(world.rank, world.size)
+    digests = list(chain.from_iterable(world.gather(share)))
+    with world.fail_together():
+        model.check_unchanged(digests)
 
 
 def read_data(

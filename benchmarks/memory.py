@@ -72,11 +72,12 @@ def write_pairs(path: Path, pairs: int, tokens: int) -> None:
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-def estimated(arguments: list[str]) -> int:
+def planned(arguments: list[str]) -> dict[str, float]:
+    """Returns the estimates of `plan` for its first layout."""
     printed = subprocess.run([*COMMAND, "plan", "--json", *arguments], capture_output=True, text=True)
     if printed.returncode or not (layouts := json.loads(printed.stdout)["layouts"]):
         sys.exit(printed.stderr)
-    return layouts[0]["memory"]
+    return layouts[0]
 
 
 def train(arguments: list[str], output: Path) -> tuple[float, float]:
@@ -114,7 +115,7 @@ def main() -> None:
                     *(f"cache_dir={folder / lora / recompute}", "train.global_batch_size=2"),
                     *(f"train.recompute={SWITCH[recompute]}", *(["lora.rank=16"] if SWITCH[lora] else []), *overrides),
                 ]
-                estimate = estimated(arguments) / 2**30
+                estimate = planned(arguments)["memory"] / 2**30
                 peak, _ = train([*arguments, "train.sample_prompts=0"], folder / "run")
                 errors.append(estimate / peak - 1)
                 figures = f"{estimate:.2f} | {peak:.2f} | {errors[-1]:+.0%}"

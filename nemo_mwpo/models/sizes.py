@@ -20,6 +20,7 @@ class SplitLimits:
 
     layers: int
     tensor: Mapping[str, int]  # what tensor parallelism must divide, by its name in an error message
+    kv_heads: int  # Tensor parallelism must divide them, or be a multiple of them. A rank computes with at least one.
     experts: int | None  # in each MoE layer
     expert_units: int | None  # in each expert, which ``parallel.expert_tensor`` must divide
 

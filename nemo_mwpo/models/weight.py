@@ -21,7 +21,9 @@ class Kind(Enum):
     """How tensor parallelism splits a weight."""
 
     VOCABULARY = auto()  # split by rows, after padding to a multiple of the ranks
-    QKV = auto()  # each key-value head's queries, key and value, then the next head's; split by those heads
+    # Each key-value head's queries, key and value, then the next head's; split by those heads. Ranks that share such a
+    # head each have their part of its queries, of its key and of its value.
+    QKV = auto()
     COLUMN_PARALLEL = auto()  # a rank's rows of the first part, such as the gate, then its rows of the next
     ROW_PARALLEL = auto()  # split by columns, since torch stores the transpose
     WHOLE = auto()  # on every rank
@@ -60,7 +62,8 @@ class Weight:
         if self.kind is Kind.VOCABULARY:
             return torch.nn.functional.pad(pieces[0], (0, 0, 0, size - len(pieces[0])))
         if self.kind is Kind.QKV:
-            return torch.cat([piece.unflatten(0, (self.groups // ranks, -1)) for piece in pieces], 1).flatten(0, 1)
+            groups = max(1, self.groups // ranks)
+            return torch.cat([piece.unflatten(0, (groups, -1)) for piece in pieces], 1).flatten(0, 1)
         return torch.cat(pieces)
 
     def merge(self, shards: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -75,7 +78,7 @@ class Weight:
             if self.kind is Kind.VOCABULARY:
                 parts = [whole[: first[0]]]
             else:
-                groups = self.groups if self.kind is Kind.QKV else len(shards)
+                groups = max(self.groups, len(shards)) if self.kind is Kind.QKV else len(shards)
                 sizes = [shape[0] // groups for shape in self.parts.values()]
                 parts = [part.flatten(0, 1) for part in whole.unflatten(0, (groups, -1)).split(sizes, 1)]
         return {name: part.clone() for name, part in zip(self.parts, parts, strict=True)}

@@ -20,6 +20,8 @@ CASES = {
     "one rank": ("mistral", 1, []),
     "tensor": ("qwen3", 2, ["parallel.tensor=2", "lora.targets=[q_proj,v_proj,up_proj]", "lora.alpha=20.5"]),
     "pipeline": ("qwen3", 4, [*SPLIT, "parallel.pipeline=2", "train.recompute=true"]),
+    "shared heads": ("qwen3", 4, ["parallel.tensor=4", "parallel.sequence=true", "lora.targets=[q_proj,v_proj]"]),
+    "joined, shared heads": ("phi3", 4, ["parallel.tensor=4"]),
     "joined": ("phi3", 4, ["parallel.tensor=2", "parallel.context=2"]),
     "experts": ("qwen2_moe", 4, [*SPLIT, "parallel.expert=2"]),
     "split experts": ("qwen2_moe", 4, [*SPLIT, "parallel.expert=2", "parallel.expert_tensor=2"]),

@@ -28,6 +28,7 @@ SHARDED = "parallel.shard_weights=true"
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "moe_intermediate_size": 64, "initializer_range": 0.1}
 CASES = {
     "tensor and pipeline": ("llama", 4, [*SPLIT, "parallel.pipeline=2", "train.recompute=true"]),
+    "shared heads": ("qwen2", 4, ["parallel.tensor=4"]),
     "experts": ("qwen2_moe", 4, ["parallel.tensor=2", "parallel.context=2", "parallel.expert=2"]),
     "transposed experts": (
         "gpt_oss",

@@ -145,6 +145,7 @@ def test_the_ranks_share_the_export(tmp_path, family, more):
     [
         Weight("table", None, Kind.VOCABULARY, {"table": (49, 3)}),
         Weight("qkv", None, Kind.QKV, {"q": (48, 3), "k": (24, 3), "v": (24, 3)}, groups=12),
+        Weight("shared", None, Kind.QKV, {"q": (48, 3), "k": (12, 3), "v": (12, 3)}, groups=1),
         Weight("biases", None, Kind.COLUMN_PARALLEL, {"gate": (24,), "up": (24,)}),
         Weight("down", None, Kind.ROW_PARALLEL, {"down": (5, 24)}),
     ],

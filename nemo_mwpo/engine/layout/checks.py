@@ -41,7 +41,7 @@ def data_parallel_size(parallel: ParallelSizes, ranks: int) -> int:
     if ranks % parallel.shards:
         raise UserError(
             f"parallel.shard_group={parallel.shards} does not divide the number of ranks, {ranks}. Choose from "
-            f"{_divisors(ranks)}, or set it to null."
+            f"{_listed(_divisors(ranks))}, or set it to null."
         )
     return ranks // replica
 
@@ -87,10 +87,13 @@ def check_split(models: Mapping[str, SplitLimits | None], parallel: ParallelSize
 
 def _check_limits(name: str, model: SplitLimits, parallel: ParallelSizes) -> None:
     if model.experts:
-        _check_divides("expert", parallel.expert, {"experts": model.experts}, name)
+        _check_divides("expert", parallel.expert, {"experts": model.experts}, name, _divisors(model.experts))
     if model.expert_units:
-        _check_divides("expert_tensor", parallel.expert_tensor, {"units in each expert": model.expert_units}, name)
-    _check_divides("tensor", parallel.tensor, model.tensor, name)
+        fits = _divisors(math.gcd(model.expert_units, parallel.tensor))
+        _check_divides(
+            "expert_tensor", parallel.expert_tensor, {"units in each expert": model.expert_units}, name, fits
+        )
+    _check_tensor(name, model, parallel.tensor)
     stages = parallel.pipeline * parallel.chunks
     if stages > model.layers:
         raise UserError(
@@ -98,6 +101,19 @@ def _check_limits(name: str, model: SplitLimits, parallel: ParallelSizes) -> Non
             f"but {name} has only {model.layers} layers. Set parallel.pipeline={min(parallel.pipeline, model.layers)} "
             "parallel.virtual_pipeline=null."
         )
+
+
+def _check_tensor(name: str, model: SplitLimits, ranks: int) -> None:
+    def suits_the_heads(size: int) -> bool:
+        return model.kv_heads % size == 0 or size % model.kv_heads == 0
+
+    fits = [size for size in _divisors(math.gcd(*model.tensor.values())) if suits_the_heads(size)]
+    if not suits_the_heads(ranks):
+        raise UserError(
+            f"parallel.tensor={ranks} neither divides the {model.kv_heads} key-value heads of {name}, nor is a "
+            f"multiple of them. Choose from {_listed(fits)}."
+        )
+    _check_divides("tensor", ranks, model.tensor, name, fits)
 
 
 def _check_unsplit(name: str, parallel: ParallelSizes) -> None:
@@ -118,16 +134,20 @@ def _check_unsplit(name: str, parallel: ParallelSizes) -> None:
     )
 
 
-def _check_divides(key: str, ranks: int, sizes: Mapping[str, int], name: str) -> None:
-    common = math.gcd(*sizes.values())
+def _check_divides(key: str, ranks: int, sizes: Mapping[str, int], name: str, fits: list[int]) -> None:
     for what, size in sizes.items():
         if size % ranks:
-            fits = _divisors(common)
-            raise UserError(f"parallel.{key}={ranks} does not divide the {size} {what} of {name}. Choose from {fits}.")
+            raise UserError(
+                f"parallel.{key}={ranks} does not divide the {size} {what} of {name}. Choose from {_listed(fits)}."
+            )
 
 
-def _divisors(number: int) -> str:
-    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers))
 
 
 def stage_layers(layers: int, stages: int) -> list[int]:

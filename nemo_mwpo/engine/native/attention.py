@@ -73,24 +73,44 @@ class _Attention(torch.nn.Module):
 
 
 class GroupedQueryAttention(_Attention):
-    """Grouped-query attention. As in Megatron, the fused QKV matrix holds each group's queries, key and value."""
+    """Grouped-query attention. As in Megatron, the fused QKV matrix holds each group's queries, key and value.
+
+    With more tensor-parallel ranks than groups, a rank computes some of one group's queries, and a slice of its key and
+    value, which are then all-gathered. So no weight has copies whose gradients would have to be summed.
+    """
 
     def __init__(self, config: TransformerConfig, model: Architecture, layer: int) -> None:
         super().__init__(config, model, layer, model.head_size)
         outputs = (model.heads + 2 * model.kv_heads) * model.head_size
         self.linear_qkv = parallel_linear(config, model.hidden_size, outputs, model.has_bias("qkv"), column=True)
+        self.groups = max(1, model.kv_heads // config.tensor_model_parallel_size)  # on this rank
+        self.sharers = max(1, config.tensor_model_parallel_size // model.kv_heads)  # the ranks that share a group
         self.q_layernorm = _qk_norm(config, model, model.heads)
         self.k_layernorm = _qk_norm(config, model, model.kv_heads)
 
     def forward(self, hidden: Tensor, pack: PackParams) -> Tensor:
         """Takes and returns ``[tokens, 1, hidden]``."""
-        queries_per_group = self.model.heads // self.model.kv_heads
-        qkv = self.linear_qkv(hidden)[0][:, 0]
-        groups = qkv.unflatten(1, (-1, queries_per_group + 2, self.model.head_size))
-        query, key, value = (heads.flatten(1, 2) for heads in groups.split([queries_per_group, 1, 1], dim=2))
-        query = self.apply_rope(self.q_layernorm(query), pack)
-        key = self.apply_rope(self.k_layernorm(key), pack)
-        return self.attend(query, key, value, pack)
+        head_size = self.model.head_size
+        sizes = [self.heads // self.groups * head_size, *[head_size // self.sharers] * 2]
+        query, key, value = self.linear_qkv(hidden)[0][:, 0].unflatten(1, (self.groups, -1)).split(sizes, dim=2)
+        query = self.q_layernorm(query.unflatten(2, (-1, head_size)).flatten(1, 2))
+        if isinstance(self.k_layernorm, _ShardedNorm):  # Its weight is sliced as the keys are.
+            key, value = self._whole_heads(self.k_layernorm(key), value)
+        else:
+            key, value = self._whole_heads(key, value)
+            key = self.k_layernorm(key)
+        return self.attend(self.apply_rope(query, pack), self.apply_rope(key, pack), value, pack)
+
+    def _whole_heads(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns this rank's keys and values, each ``[tokens, groups, head size]``, from its slices of them."""
+        if self.sharers == 1:
+            return key, value
+        # All tensor-parallel ranks take part. Keys are small, and a group of the sharers would cost a communicator.
+        slices = tensor_parallel.gather_from_sequence_parallel_region(torch.stack([key, value])[None])
+        group = parallel_state.get_tensor_model_parallel_rank() // self.sharers
+        own = slices.unflatten(0, (-1, self.sharers))[group]  # [sharers, 2, tokens, 1, slice]
+        key, value = (heads.movedim(0, 2).flatten(2) for heads in own.unbind(1))
+        return key, value
 
 
 def _qk_norm(config: TransformerConfig, model: Architecture, heads: int) -> torch.nn.Module:
@@ -112,7 +132,7 @@ class _ShardedNorm(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(size // self.ranks, dtype=config.params_dtype))
 
     def forward(self, heads: Tensor) -> Tensor:
-        """Takes and returns ``[tokens, this rank's heads, head size]``."""
+        """Takes and returns ``[tokens, this rank's heads, head size]``, or its slice of one head."""
         if self.ranks == 1:
             return current_backend().rms_norm(heads.flatten(1), self.weight, self.epsilon).view(heads.shape)
         upcast = heads.flatten(1).float()

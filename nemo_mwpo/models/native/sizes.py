@@ -61,12 +61,13 @@ def native_size(name: str, model: Architecture, adapts: Callable[[str], bool]) -
 def split_limits(model: Architecture) -> SplitLimits:
     """Returns the sizes that bound the model's parallel sizes."""
     experts = model.experts
-    tensor = {"key-value heads": model.kv_heads, "attention heads": model.heads}
+    tensor = {"attention heads": model.heads, "channels in the keys": model.kv_heads * model.head_size}
     if not experts or len(experts.layers) < model.layers:
         tensor["feed-forward units"] = model.ffn_size
     if experts:
         tensor["units in the shared expert"] = experts.shared_size
-    return SplitLimits(model.layers, tensor, experts.count if experts else None, experts.size if experts else None)
+    count, units = (experts.count, experts.size) if experts else (None, None)
+    return SplitLimits(model.layers, tensor, model.kv_heads, count, units)
 
 
 def _activations(model: Architecture, layer: int) -> LayerSize:

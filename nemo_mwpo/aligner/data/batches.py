@@ -35,7 +35,7 @@ class MicroBatch:
     reference: Tensor | None  # [pairs, 2, 2]
     # Set if the tokens form a prefix tree, which the model sees as one sequence
     tree: Pack | None = None  # this rank's shard of it
-    tree_positions: Tensor | None = None  # [all ranks' tokens]
+    tree_positions: Tensor | None = None  # [all ranks' tokens], of which only this rank's are filled in
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,9 @@ class BatchSplitter:
     def _as_tree(self, micro_batch: MicroBatch, tree: Tree, multiple: int) -> MicroBatch:
         length = math.ceil(tree.tokens / multiple) * multiple
         pack = build_pack(tree, length, self.context_rank, self.context_size)
+        # Megatron's RoPE takes this rank's angles from the places that its own split would give the rank.
+        tree_positions = torch.zeros(length, dtype=torch.int64)
+        tree_positions[context_places([length], self.context_rank, self.context_size)] = torch.tensor(pack.positions)
         return replace(
             micro_batch,
             tokens=torch.from_numpy(pack.tokens)[None],
@@ -109,7 +112,7 @@ class BatchSplitter:
             counts=pack.counts,
             cu_seqlens=torch.tensor([0, length], dtype=torch.int32),
             tree=pack,
-            tree_positions=torch.from_numpy(tree.positions(length)),
+            tree_positions=tree_positions,
         )
 
     def _shard(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_mwpo.backends import Segments
+from nemo_mwpo.data.batches.context_split import ContextSplit
 from nemo_mwpo.data.batches.tree import Tree, responses
 from nemo_mwpo.data.tokens.pairs import Example
 
@@ -45,7 +46,8 @@ def labels_of(response: np.ndarray) -> np.ndarray:
 def context_chunks(length: int, rank: int, ranks: int) -> list[range]:
     """Returns the places that ``rank`` holds of a sequence, as Megatron and Transformer Engine split it.
 
-    Of 2·ranks chunks, it takes one from the front and its mirror from the back, which evens out causal attention.
+    Of 2·ranks chunks, it takes one from the front and its mirror from the back. That evens out the causal attention of
+    one sequence, but not of a tree, which `ContextSplit` splits.
     """
     if ranks == 1:
         return [range(length)]
@@ -66,68 +68,62 @@ def context_places(lengths: Sequence[int], rank: int, ranks: int) -> np.ndarray:
 def build_pack(tree: Tree, length: int | None = None, rank: int = 0, ranks: int = 1) -> Pack:
     """Packs ``tree``, and returns the part that one of ``ranks`` context-parallel ranks holds.
 
-    ``length`` may be more than the tree takes; the rest is padding. With several ranks it must divide by 2·ranks.
+    ``length`` may be more than the tree takes; the rest is padding. It must divide by ``ranks``.
     """
     length = tree.tokens if length is None else length
-    tokens, sequence_lengths, uses = np.zeros((3, length), "i8")
-    paths: dict[int, np.ndarray] = {}  # each sequence's places in the pack
-    branches: list[tuple[np.ndarray, range]] = []  # a path, and the places that it adds
+    tokens, sequence_lengths, uses, branches = np.zeros((4, length), "i8")
+    paths: list[np.ndarray] = []  # for each branch, the places in the pack of its whole sequence
     path = np.arange(0)
     end = 0
-    for number, inputs, shared in zip(tree.order, tree.inputs, tree.shared, strict=True):
+    for inputs, shared in zip(tree.inputs, tree.shared, strict=True):
         start = end
         end = start + len(inputs) - shared
         tokens[start:end] = inputs[shared:]
         sequence_lengths[start:end] = len(inputs) + 1
+        branches[start:end] = len(paths)
         path = np.r_[path[:shared], start:end]
-        paths[number] = path
-        branches.append((path, range(start, end)))
-    branches.append((np.arange(end, length), range(end, length)))  # The padding attends only to itself.
+        paths.append(path)
+    branches[end:] = len(paths)
+    paths.append(np.arange(end, length))  # The padding attends only to itself.
+    positions = tree.positions(length)
+    key_counts = 1 + np.r_[positions[:end], : length - end]
 
-    keys, query_lengths = _attention_segments(branches, context_chunks(length, rank, ranks))
-    places = [context_places([length], other, ranks) for other in range(ranks)]
+    path_of = dict(zip(tree.order, paths, strict=False))
+    targets = []  # for each response: the places of its scored tokens' inputs, and their labels
+    is_scored = np.zeros(length, bool)
+    for number, response in enumerate(response for example in tree.examples for response in responses(example)):
+        path = path_of.get(number, np.arange(0))  # An empty response has none.
+        response_inputs = path[len(path) - len(response) :]
+        is_rejected = number % 2 == 1
+        uses[response_inputs if is_rejected else path] += 1  # The chosen side counts the prompt.
+        scored = response_inputs[response >= 0]
+        is_scored[scored] = True
+        targets.append((scored, response[response >= 0].astype("i8")))
+
+    split = ContextSplit(key_counts, branches, is_scored)
+    places = split.places(ranks)
     mine = places[rank]
-    gathered_place = np.concatenate(places).argsort()  # where each token is after an all-gather
+    gathered_place = np.empty(length, "i8")  # where each token is after an all-gather
+    gathered_place[np.concatenate(places)] = np.arange(length)
+    last_queries = np.flatnonzero(split.segment_ends(mine))
+    keys = [paths[branches[place]][: key_counts[place]] for place in mine[last_queries]]
 
     rows = []  # for each response's scored tokens on this rank: the input's place and the label, in one int64
-    all_responses = [response for example in tree.examples for response in responses(example)]
-    for number, response in enumerate(all_responses):
-        if not len(response):
-            rows.append(np.arange(0))
-            continue
-        response_inputs = paths[number][-len(response) :]
-        is_rejected = number % 2 == 1
-        uses[response_inputs if is_rejected else paths[number]] += 1  # The chosen side counts the prompt.
-        owners, local_places = np.divmod(gathered_place[response_inputs], len(mine))
-        rows.append((local_places << 32 | response)[(owners == rank) & (response >= 0)])
+    for scored, labels in targets:
+        owners, local_places = np.divmod(gathered_place[scored], len(mine))
+        rows.append((local_places << 32 | labels)[owners == rank])
     distinct, picks = np.unique(np.concatenate([np.arange(0), *rows]), return_inverse=True)
     return Pack(
         examples=tree.examples,
         tokens=tokens[mine],
-        positions=tree.positions(length)[mine],
+        positions=positions[mine],
         sequence_lengths=sequence_lengths[mine],
         uses=uses[mine],
         scored=distinct >> 32,
         labels=distinct & 0xFFFFFFFF,
         picks=picks,
         counts=[len(own) for own in rows],
-        query_lengths=query_lengths,
+        query_lengths=np.diff(last_queries, prepend=-1).tolist(),
         key_lengths=[len(segment) for segment in keys],
         key_index=gathered_place[np.concatenate(keys)],
     )
-
-
-def _attention_segments(
-    branches: Sequence[tuple[np.ndarray, range]], chunks: Sequence[range]
-) -> tuple[list[np.ndarray], list[int]]:
-    """Returns the keys' places and the number of queries, for each part of a branch that lies in one of ``chunks``."""
-    keys = []
-    query_lengths = []
-    for chunk in chunks:
-        for path, added in branches:
-            first = max(added.start, chunk.start)
-            stop = min(added.stop, chunk.stop)
-            if first < stop:
-                keys.append(path[: len(path) - (added.stop - stop)])
-                query_lengths.append(stop - first)
-    return keys, query_lengths

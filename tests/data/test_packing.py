@@ -1,6 +1,8 @@
 """Trees and their attention against plain sequences, with context-parallel ranks simulated in one process."""
 
 from functools import partial
+from itertools import combinations
+from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 
 from nemo_mwpo.backends import Segments
 from nemo_mwpo.backends.cpu import CPU
-from nemo_mwpo.backends.kernels.gathered_attention import attend_by_segment, attend_to_copies
+from nemo_mwpo.backends.kernels.gathered_attention import COPIES_KEPT, attend_by_segment, attend_to_copies
 from nemo_mwpo.data.batches.micro_batches import Cost, MicroBatcher, tokens_of
 from nemo_mwpo.data.batches.order import sharing_batches, training_batches
 from nemo_mwpo.data.batches.packing import build_pack
@@ -48,7 +50,7 @@ def contexts(pack, everyone):
     return [k[: len(k) - back] for k, n in zip(keys, pack.query_lengths, strict=False) for back in range(n)[::-1]]
 
 
-@given(EXAMPLES, st.integers(1, 3), st.integers(1, 5), st.none() | st.integers(2, 12))
+@given(EXAMPLES, st.integers(1, 5), st.integers(1, 5), st.none() | st.integers(2, 12))
 def test_every_scored_token_has_its_position_label_and_context(examples, ranks, filler, switch):
     packs, found = packs_of(examples, ranks, filler, switch), []
     everyone, lengths = (np.concatenate([getattr(x, name) for x in packs]) for name in ("tokens", "sequence_lengths"))
@@ -64,6 +66,52 @@ def test_every_scored_token_has_its_position_label_and_context(examples, ranks, 
         for end in len(prompt) + np.flatnonzero(reply >= 0)
     ]
     assert sorted(found) == expected
+
+
+def of_lengths(*pairs):
+    """Pairs of random tokens, each given as the lengths of its prompt and its responses."""
+    random = np.random.default_rng(0)
+    return [Example(*(random.integers(10**6, size=length) for length in lengths)) for lengths in pairs]
+
+
+def query_key_pairs(pack):
+    return sum(n * keys - n * (n - 1) // 2 for n, keys in zip(pack.query_lengths, pack.key_lengths, strict=True))
+
+
+LENGTHS = st.integers(1, 30) | st.integers(1, 3000)
+LONG_EXAMPLES = st.lists(st.tuples(LENGTHS, LENGTHS, LENGTHS), min_size=1, max_size=9).map(lambda x: of_lengths(*x))
+
+
+@given(EXAMPLES | LONG_EXAMPLES, st.integers(2, 9), st.integers(1, 70))
+def test_context_ranks_have_equal_tokens_and_attention_from_two_cuts_each(examples, ranks, filler):
+    packs = packs_of(examples, ranks, filler)
+    assert len({len(pack.tokens) for pack in packs}) == 1
+    work, longest = np.array([query_key_pairs(x) for x in packs]), max(max(x.key_lengths) for x in packs)
+    assert np.abs(work - work.mean()).max() <= longest  # the work of one token
+    whole = build_pack(Tree(examples), ranks * len(packs[0].tokens))
+    assert work.sum() == query_key_pairs(whole)
+    assert sum(len(pack.key_lengths) for pack in packs) <= len(whole.key_lengths) + 2 * (ranks - 1)
+
+
+@pytest.mark.parametrize("ranks", [3, 4, 8])
+def test_responses_of_unlike_lengths_load_the_ranks_alike_with_copies_that_are_kept(ranks):
+    packs = packs_of(of_lengths((100, 96_000, 32_000)), ranks)
+    for loads in ([query_key_pairs(pack) for pack in packs], [len(pack.scored) for pack in packs]):
+        assert max(loads) < 1.01 * min(loads)
+    assert all(len(pack.key_index) <= COPIES_KEPT * ranks * len(pack.tokens) for pack in packs)
+
+
+def test_a_rank_copies_little_more_than_its_share_of_the_keys_of_many_short_pairs():
+    examples = of_lengths(*np.random.default_rng(0).integers(20, 400, (60, 3)))
+    (whole,) = packs_of(examples, 1)
+    assert max(len(pack.key_index) for pack in packs_of(examples, 4)) < 1.2 * len(whole.key_index) / 4
+
+
+@given(EXAMPLES)
+def test_any_two_sequences_share_their_common_prefix(examples):
+    tree = Tree(examples)
+    for (first, one), (second, other) in combinations(enumerate(tree.inputs), 2):
+        assert tree.shared_between(first, second) == len(commonprefix([one.tolist(), other.tolist()]))  # noqa: RUF071
 
 
 @given(EXAMPLES, st.data())

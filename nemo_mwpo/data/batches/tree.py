@@ -6,6 +6,7 @@ only the first sequence.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -55,7 +56,21 @@ class Tree:
 
     def shared_between(self, first: int, second: int) -> int:
         """Returns the length of the common prefix of two sequences, given their sorted places in ascending order."""
-        return min(self.shared[first + 1 : second + 1])
+        if second == first + 1:
+            return self.shared[second]
+        # It is the least of shared[first + 1 : second + 1], which two overlapping spans of a power of two cover.
+        level = (second - first).bit_length() - 1
+        least = self._least_shared[level]
+        return min(least[first + 1], least[second + 1 - (1 << level)])
+
+    @cached_property
+    def _least_shared(self) -> list[list[int]]:
+        """A sparse table: entry ``[level][place]`` is the least of 2^level values of ``shared`` from that place on."""
+        levels, span = [np.array(self.shared)], 1
+        while span < len(levels[-1]):
+            levels.append(np.minimum(levels[-1][:-span], levels[-1][span:]))
+            span *= 2
+        return [level.tolist() for level in levels]
 
     def by_prompt(self) -> list[list[int]]:
         """Returns the pairs grouped by prompt, in an order in which neighbours share most."""

@@ -73,9 +73,10 @@ def greedy_replies(
 
 
 def _generation_batches(policy: Policy, prompts: Sequence[np.ndarray], limit: int) -> list[list[int]]:
-    """Returns batches of indices into ``prompts``, longest first. Each fits the KV cache, and has one limit."""
+    """Returns batches of indices into ``prompts``, longest first. Each fits the KV caches, and has one limit."""
     # A KV cache of this many tokens takes about as much memory as a micro-batch's activations.
     kv_cache_tokens = policy.batcher.tokens // policy.parallel.context * (1 if policy.recomputes else 8)
+    replicas = policy.batcher.ranks * policy.parallel.context  # They share a batch's prompts.
     batches = []
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     for new_tokens, indices in itertools.groupby(order, lambda index: _max_new_tokens(policy, prompts[index], limit)):
@@ -83,7 +84,7 @@ def _generation_batches(policy: Policy, prompts: Sequence[np.ndarray], limit: in
             continue
         waiting = list(indices)
         while waiting:
-            count = max(1, kv_cache_tokens // (len(prompts[waiting[0]]) + new_tokens))
+            count = replicas * max(1, kv_cache_tokens // (len(prompts[waiting[0]]) + new_tokens))
             batches.append(waiting[:count])
             del waiting[:count]
     return batches

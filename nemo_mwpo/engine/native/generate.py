@@ -1,7 +1,7 @@
 """Greedy decoding with a KV cache, on a native model that is sharded as it is for training.
 
-All data-parallel and context-parallel ranks decode the same prompts. A step has so few tokens that splitting them
-would save no time, and the expert-parallel ranks must all take part anyway.
+Each data-parallel and context-parallel rank is a replica here, with its own share of the prompts. All replicas make as
+many passes, if only of padding, since expert parallelism and the all-gather of new weights need every one of them.
 """
 
 from collections.abc import Collection, Sequence
@@ -9,75 +9,119 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 from megatron.core import parallel_state
-from torch import Tensor
 
 from nemo_mwpo.backends import current_backend
-from nemo_mwpo.backends.kernels.cached_attention import KVCache
+from nemo_mwpo.backends.kernels.cached_attention import Span
+from nemo_mwpo.backends.out_of_memory import is_out_of_memory
+from nemo_mwpo.engine.loaded_model import CannotReply
+from nemo_mwpo.engine.native.cached_pipeline import CachedPipeline, Pass
 from nemo_mwpo.engine.native.gpt import PackGPT
-
-_PREFILL_TOKENS = 128  # of each prompt in one pass. All attention scores of a pass are in memory at once.
+from nemo_mwpo.runs.stopping import largest
+from nemo_mwpo.scoring.sums import all_reduce
 
 
 def decode(
-    chunks: Sequence[PackGPT], prompts: Sequence[np.ndarray], limit: int, stops: Collection[int]
+    chunks: Sequence[PackGPT],
+    prompts: Sequence[np.ndarray],
+    limit: int,
+    stops: Collection[int],
+    micro_batch_tokens: int | None = None,
 ) -> list[list[int]]:
     """Returns ``limit`` tokens after each prompt, or fewer once every reply has a stop token.
 
-    The prompts must be sorted by length, longest first.
+    The prompts must be sorted by length, longest first. Raises `CannotReply` if the KV cache does not fit in memory.
     """
-    lengths = np.array([len(prompt) for prompt in prompts])
-    longest = lengths[0]
-    cache = KVCache(len(prompts), longest + limit)
-    sequences = np.zeros((len(prompts), longest + limit), "i8")
-    for sequence, prompt in zip(sequences, prompts, strict=True):
-        sequence[: len(prompt)] = prompt
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    mine = slice(group.rank(), None, group.size())
+    pipeline = CachedPipeline(chunks, prompts[mine])
+    lengths = [len(prompt) for prompt in prompts]
+    size = _pass_size(lengths[0], micro_batch_tokens, chunks[0].config.context_parallel_size)
+    _allocate_cache(pipeline, lengths[0], limit, size)
 
-    # Prefill all but the last token of each prompt, which is the input of the first decoding step.
-    for start in range(0, longest - 1, _PREFILL_TOKENS):
-        active = int((lengths - 1 > start).sum())  # the prompts that reach this far
-        positions = np.arange(start, longest - 1)[:_PREFILL_TOKENS]
-        _forward(chunks, cache, sequences[:active, positions], np.tile(positions, (active, 1)), lengths[:active])
+    passes = prefill_passes(lengths[mine], size)
+    most = len(prefill_passes(lengths[:: group.size()], size))  # The first replica has the longest of each round.
+    pipeline.run([*passes, *[[]] * (most - len(passes))])
 
-    rows = np.arange(len(prompts))
+    steps: list[np.ndarray] = []
     has_stopped = np.zeros(len(prompts), bool)
-    generated = 0
-    while generated < limit and not has_stopped.all():
-        ends = lengths + generated
-        hidden = _forward(chunks, cache, sequences[rows, ends - 1, None], ends[:, None] - 1, lengths)
-        if chunks[-1].post_process:
-            tokens = chunks[-1].argmax(hidden)[: len(rows)]
-        else:
-            tokens = current_backend().put(np.zeros_like(rows))
-        # One rank of the last stage decides, so that rounding cannot make the ranks stop at different steps.
-        torch.distributed.broadcast(tokens, torch.distributed.get_world_size() - 1)
-        sequences[rows, ends] = tokens.cpu().numpy()
-        has_stopped |= np.isin(sequences[rows, ends], list(stops))
-        generated += 1
-    return [row[length : length + generated].tolist() for row, length in zip(sequences, lengths, strict=True)]
+    while len(steps) < limit and not has_stopped.all():
+        tokens = _next_tokens(pipeline, mine, len(prompts))
+        for sequence, token in zip(pipeline.sequences, tokens[mine].tolist(), strict=True):
+            sequence.append(token)
+        has_stopped |= np.isin(tokens, list(stops))
+        steps.append(tokens)
+    return np.stack(steps, 1).tolist()
 
 
-def _forward(
-    chunks: Sequence[PackGPT], cache: KVCache, tokens: np.ndarray, positions: np.ndarray, lengths: np.ndarray
-) -> Tensor:
-    """Runs new tokens through each pipeline stage in turn, and returns the last hidden states, ``[tokens, 1, hidden]``.
+def prefill_passes(lengths: Sequence[int], size: int) -> list[Pass]:
+    """Lays prompts of ``lengths`` end to end, and cuts them into passes of ``size`` tokens.
 
-    ``tokens`` and ``positions`` are ``[prompts, new tokens]``, and ``lengths`` is ``[prompts]``. Megatron's schedule is
-    not used, since it would need a micro-batch for each stage.
+    A prompt's last token is left out, since it is the input of the first decoding step.
     """
-    config = chunks[0].config
-    backend = current_backend()
-    pipeline = parallel_state.get_pipeline_model_parallel_group()
-    cache.move_to(backend.put(positions), int(positions.max()) + 1)
-    # Sequence parallelism needs a number of tokens that its ranks divide.
-    shards = config.tensor_model_parallel_size if config.sequence_parallel else 1
-    padding = -tokens.size % shards
-    lengths = np.broadcast_to(lengths[:, None], tokens.shape)
-    tokens, positions, lengths = (np.pad(array.flatten(), (0, padding)) for array in (tokens, positions, lengths))
-    hidden = torch.empty(len(tokens) // shards, 1, config.hidden_size, dtype=config.params_dtype, device=backend.device)
-    for chunk in chunks:
-        for stage in range(pipeline.size()):
-            if stage == pipeline.rank():
-                hidden = chunk.forward_cached(cache, hidden, tokens, positions, lengths).contiguous()
-            if pipeline.size() > 1:
-                torch.distributed.broadcast(hidden, torch.distributed.get_global_rank(pipeline, stage), pipeline)
-    return hidden
+    passes: list[list[Span]] = []
+    room = 0
+    for row, length in enumerate(lengths):
+        start = 0
+        while start < length - 1:
+            if not room:
+                passes.append([])
+                room = size
+            stop = min(start + room, length - 1)
+            passes[-1].append(Span(row, start, stop))
+            room -= stop - start
+            start = stop
+    return list(passes)
+
+
+def _pass_size(longest: int, micro_batch_tokens: int | None, context: int) -> int:
+    """Returns the tokens in a prefill pass: as many as a rank has of a micro-batch.
+
+    A micro-batch grows to hold a long prompt. A pass grows with it only to the device's usual size, since a larger one
+    is no faster, and leaves the pipeline fewer passes to overlap.
+    """
+    usual = current_backend().micro_batches.usual
+    return max(1, (micro_batch_tokens or usual) // context, min(longest // context, usual))
+
+
+def _allocate_cache(pipeline: CachedPipeline, longest: int, limit: int, size: int) -> None:
+    """Allocates the KV cache, or raises `CannotReply` on all ranks if any has no room for it and a pass of ``size``.
+
+    That training fits proves nothing: with recomputation it keeps no keys, and context parallelism splits the rest.
+    """
+    pipeline.run([[]])  # This shows the cache the layers' shapes.
+    config, experts = pipeline.config, pipeline.chunks[0].architecture.experts
+    rows, length = len(pipeline.sequences), max(pipeline.prompt_lengths, default=0) + limit
+    layer_bytes = [rows * length * token_bytes for token_bytes in pipeline.cache.token_bytes()]
+    # A pass holds the activations of one layer, and up to three copies' worth of that layer's cache.
+    hidden_states = 4 + (3 * experts.per_token if experts else 0)
+    width = hidden_states * config.hidden_size + 3 * config.ffn_hidden_size // config.tensor_model_parallel_size
+    tokens = min(size, sum(pipeline.prompt_lengths))
+    working = tokens * width * config.params_dtype.itemsize + 3 * max(layer_bytes, default=0)
+    needed = 0
+    try:
+        pipeline.cache.allocate(rows, length)
+        torch.empty(working, dtype=torch.uint8, device=current_backend().device)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        pipeline.cache.allocate(0, 0)  # The collective below needs a little memory too.
+        needed = sum(layer_bytes) + working
+    if needed := largest(needed):
+        raise CannotReply(
+            f"Replies of {limit:,} tokens to prompts of up to {longest:,} need {needed / 2**30:,.1f} GiB on one device "
+            "for their KV cache, and less is free. To get them, raise parallel.tensor or parallel.pipeline, which "
+            "split the cache as parallel.context does not, or lower train.sample_tokens."
+        )
+
+
+def _next_tokens(pipeline: CachedPipeline, mine: slice, count: int) -> np.ndarray:
+    """Takes one decoding step, and returns the next token of all ``count`` prompts. This replica's are ``mine``."""
+    spans = [Span(row, len(sequence) - 1, len(sequence)) for row, sequence in enumerate(pipeline.sequences)]
+    hidden = pipeline.run([spans])
+    tokens = torch.zeros(count, dtype=torch.int64, device=current_backend().device)
+    if hidden is not None:
+        best = pipeline.chunks[-1].argmax(hidden)
+        # One rank of each replica decides, so that rounding cannot make the ranks stop at different steps.
+        if parallel_state.get_tensor_model_parallel_rank() == 0:
+            tokens[mine] = best[: len(spans)]
+    return all_reduce(tokens, torch.distributed.group.WORLD).cpu().numpy()

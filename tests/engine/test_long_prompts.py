@@ -16,6 +16,7 @@ PROMPTS = [
     row | {"prompt": "The" + "".join(f" {tiny.WORDS[(n * n + length) % 14]}" for n in range(length))}
     for row, length in zip([TRAIN[3]] * 5, [70, 0, 41, 28, 13], strict=True)
 ]
+DATA = {"train": TRAIN[3:4], "validation": PROMPTS}
 SMALL_RUN = ["method=simpo", "optim.lr=0", f"train.micro_batch_tokens={PASS}"]
 LAYOUTS = {
     "gpt_oss": (4, ["parallel.expert=2", "parallel.context=2", "parallel.pipeline=2"]),  # sinks and windows
@@ -45,13 +46,9 @@ def in_small_passes(*arguments):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_replies_are_those_of_transformers(tmp_path, family):
     layers = 6 if family == "gemma2" else 3
-    job, (ranks, layout) = (
-        Job(tmp_path, families.save(tmp_path / "model", family, num_hidden_layers=layers)),
-        LAYOUTS[family],
-    )
-    job.run(
-        *SMALL_RUN, *layout, ranks=ranks, function=in_small_passes, train=TRAIN[3:4], validation=PROMPTS
-    ).succeeded()
+    job = Job(tmp_path, families.save(tmp_path / "model", family, num_hidden_layers=layers))
+    ranks, layout = LAYOUTS[family]
+    job.run(*SMALL_RUN, *layout, ranks=ranks, function=in_small_passes, **DATA).succeeded()
     model, tokenizer = plain.load(job.model), tiny.tokenizer()
     lines = tiny.read_jsonl(job.output / "samples.jsonl")
     assert len(lines) == 2 * len(PROMPTS)
@@ -63,12 +60,13 @@ def test_replies_are_those_of_transformers(tmp_path, family):
 
 
 def test_each_prompt_is_read_by_one_replica_and_all_make_as_many_passes(job):
-    settings = [*SMALL_RUN, "parallel.context=2", "train.sample_tokens=1"]
-    job.run(*settings, ranks=4, function=in_small_passes, train=TRAIN[3:4], validation=PROMPTS).succeeded()
+    settings = [*SMALL_RUN, "parallel.context=2", "train.micro_batch_tokens=24", "train.sample_tokens=1"]
+    job.run(*settings, ranks=4, function=in_small_passes, **DATA).succeeded()
     passes = [list(map(int, (job.folder / f"passes-{rank}.txt").read_text().split())) for rank in range(4)]
     prompts = [line["prompt"] for line in tiny.read_jsonl(job.output / "samples.jsonl")]
     assert sum(map(sum, passes)) == sum(len(tiny.tokenizer().encode(x, add_special_tokens=False)) for x in prompts)
-    assert len(set(map(len, passes))) == 1 and max(map(max, passes)) == PASS and all(map(sum, passes))
+    assert len(set(map(len, passes))) == 1 and all(map(sum, passes))
+    assert max(map(max, passes)) == 12  # a context-parallel rank's share of a micro-batch
 
 
 def test_a_run_goes_on_when_one_replica_has_no_room_for_its_cache(tmp_path):

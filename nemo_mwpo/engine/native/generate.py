@@ -25,7 +25,7 @@ def decode(
     prompts: Sequence[np.ndarray],
     limit: int,
     stops: Collection[int],
-    micro_batch_tokens: int | None = None,
+    micro_batch_tokens: int | None,
 ) -> list[list[int]]:
     """Returns ``limit`` tokens after each prompt, or fewer once every reply has a stop token.
 

@@ -33,6 +33,7 @@ class LoadedNativeModel(LoadedModel):
         self.world = world
         self.architecture = source.architecture
         self.config = transformer_config(self.architecture, settings)
+        self._micro_batch_tokens = settings.train.micro_batch_tokens
         self.cost = _cost(self.architecture)
         stages: Sequence[int | None] = range(parallel.chunks) if parallel.chunks > 1 else [None]
         self.chunks = [PackGPT(source, self.config, stage) for stage in stages]
@@ -60,7 +61,7 @@ class LoadedNativeModel(LoadedModel):
                 parameter.data = source.read(weight, *shard, parameter.dtype).to(parameter, copy=True)
 
     def generate(self, prompts: Sequence[np.ndarray], limit: int, stops: Collection[int]) -> list[list[int]]:
-        return decode(self.chunks, prompts, limit, stops)
+        return decode(self.chunks, prompts, limit, stops, self._micro_batch_tokens)
 
     def take_expert_load(self) -> float | None:
         return take_load_imbalance(self.modules) if self.architecture.experts else None

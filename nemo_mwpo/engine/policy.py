@@ -172,9 +172,7 @@ class Policy:
 
     def _padded(self, tokens: int) -> int:
         """Rounds a micro-batch's length up to what the layout and the backend's kernels need."""
-        multiple = 1
-        if self.parallel.context > 1:
-            multiple *= 2 * self.parallel.context  # Each rank gets two pieces, which balances causal attention.
+        multiple = self.parallel.context
         if self.parallel.sequence:
             multiple *= self.parallel.tensor
         multiple = math.lcm(multiple, current_backend().row_multiple)

@@ -32,7 +32,7 @@ EXAMPLES |= st.lists(st.builds(Example, texts([1, 257]), texts([1, 257, ~1])), m
 
 def packs_of(examples, ranks, filler=1, switch=None):
     tree = Tree(examples, switch)
-    length = -(-(tree.tokens + filler) // (2 * ranks)) * 2 * ranks
+    length = -(-(tree.tokens + filler) // ranks) * ranks
     return [build_pack(tree, length, rank, ranks) for rank in range(ranks)]
 
 

@@ -46,6 +46,15 @@ def test_each_kind_of_stored_run_resumes_and_exports(folder, name):
     assert (folder / name / "model/model.safetensors").exists()
 
 
+def test_experts_that_were_split_by_the_tensor_size_resume_whole(folder):
+    name, model = "train-split-experts", "model-gpt_oss"
+    jobs.fork(folder, "export", name, "stopped", "--step", "3", "--model", model).succeeded()
+    arguments = [*WATCHED, f"model.name={model}", "optim.lr=0.01", f"output_dir={name}"]
+    layout = ["parallel.tensor=2", "parallel.expert=2", "parallel.expert_tensor=1"]
+    assert "Resuming after step 3 of 6" in jobs.fork(folder, "train", *arguments, *layout, ranks=2).succeeded().output
+    stored.assert_ends_as_uninterrupted(folder / name)
+
+
 def test_format_1_ramps_to_a_longer_schedule(folder):
     assert "ramps from 0.00905" in jobs.fork(folder, "train", *SAME_TOKENS, "train.epochs=5").succeeded().output
     rates, cosine = stored.rates(folder / "train"), [0.005 * (1 + math.cos(math.pi * n / 9)) for n in range(2, 9)]

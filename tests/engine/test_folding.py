@@ -56,6 +56,14 @@ def test_split_experts_that_get_no_row(tmp_path):
     job.assert_matches_plain("dpo")
 
 
+def test_experts_with_every_other_kind_of_parallelism(tmp_path):
+    model = families.save(tmp_path / "model", "qwen3_moe", num_hidden_layers=5, num_key_value_heads=1)
+    job, overrides = Job(tmp_path, model), layout(tensor=2, expert=4, sequence=True, pipeline=2, context=2)
+    overrides += ["parallel.virtual_pipeline=2", "train.recompute=true", "train.recompute_layers=1"]
+    job.run(*GRADIENT_RUN, *overrides, ranks=8).succeeded()
+    job.assert_matches_plain("dpo")
+
+
 def counting_sent_bytes(*arguments):
     """Writes the bytes of hidden states that this rank gives to all-to-alls."""
     sent = []

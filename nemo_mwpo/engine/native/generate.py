@@ -109,8 +109,8 @@ def _allocate_cache(pipeline: CachedPipeline, longest: int, limit: int, size: in
     if needed := largest(needed):
         raise CannotReply(
             f"Replies of {limit:,} tokens to prompts of up to {longest:,} need {needed / 2**30:,.1f} GiB on one device "
-            "for their KV cache, and less is free. To get them, raise parallel.tensor or parallel.pipeline, which "
-            "split the cache as parallel.context does not, or lower train.sample_tokens."
+            "for their KV cache, and less is free. To get them, lower train.sample_tokens, or split the cache: raise "
+            "parallel.pipeline, or parallel.tensor up to the number of key-value heads."
         )
 
 

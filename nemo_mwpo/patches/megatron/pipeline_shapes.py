@@ -1,7 +1,6 @@
 """Spares Megatron's pipeline schedules (0.16 to 0.21) from sending each message's shape ahead of it.
 
-That exchange waits for the device, and with two interleaved stages it swaps the messages of the two directions. All
-stages build the same packs, so each can tell the shapes itself.
+That exchange waits for the device. All stages build the same packs, so each can tell the shapes itself.
 """
 
 from collections.abc import Iterator, Sequence

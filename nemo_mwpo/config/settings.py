@@ -100,7 +100,7 @@ class TrainSettings:
     recompute: Annotated[bool | None, "Activation checkpointing: keep only each layer's input. If null, planned."] = (
         None
     )
-    recompute_layers: Annotated[int | None, "Recompute only this many of each pipeline stage's layers"] = None
+    recompute_layers: Annotated[int | None, "Recompute only this many layers of each (virtual) pipeline stage"] = None
     transformer_engine: Annotated[bool, "Use Transformer Engine's linear layers (never run)"] = False
     validation_interval: Annotated[int, "Steps between validations and replies; 0 for only the last"] = 100
     save_interval: Annotated[int, "Steps between checkpoints; 0 for only the one at the end"] = 100

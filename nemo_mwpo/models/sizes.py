@@ -40,12 +40,17 @@ class LayerSize:
     inside_experts: float = 0  # the activations between an expert's two matmuls
     queries: float = 0  # elements in a token's queries
     keys: float = 0  # elements in its keys and values, which context parallelism all-gathers
+    kv_head: float = 0  # those of one key-value head
     # For the estimate of time
     multiplied: float = 0  # the parameters that a token is multiplied with, outside the routed experts
     multiplied_in_experts: float = 0
     attention: Counter[int | None] = field(default_factory=Counter)  # elements multiplied for each key, by window
     dispatched: float = 0  # elements that a token sends to its experts
     tensor_blocks: int = 0  # attention and MLPs, each of which enters and leaves the tensor-parallel region
+
+    def keys_on_a_rank(self, tensor: int) -> float:
+        """Returns a tensor-parallel rank's share of `keys`. It has at least one whole head."""
+        return max(self.keys / tensor, self.kv_head)
 
     def padding(self, shards: int) -> float:
         """Returns the factor by which the layer grows when FSDP2 pads its first dimensions to multiples of ``shards``.

@@ -87,5 +87,7 @@ def _simulated_bytes(step: Phase) -> Counter[str]:
     """Counts as the planner does: an all-reduce twice, and a message at its sender."""
     sizes: Counter[str] = Counter()
     for call in step.collectives:
-        sizes[_GROUPS.get(call.group, call.group)] += call.bytes * {"all-reduce": 2, "receive": 0}.get(call.kind, 1)
+        # With two interleaved stages, Megatron sends half of the messages in the default group.
+        group = "pipeline" if call.is_message else _GROUPS.get(call.group, call.group)
+        sizes[group] += call.bytes * {"all-reduce": 2, "receive": 0}.get(call.kind, 1)
     return sizes

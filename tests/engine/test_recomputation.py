@@ -33,7 +33,7 @@ def recording_recomputed_layers(*arguments):
 def test_some_layers_are_recomputed(tmp_path, case):
     ranks, overrides, expected = CASES[case]
     job = Job(tmp_path, families.save(tmp_path / "model", "qwen3_moe", num_hidden_layers=5))
-    settings = [*GRADIENT_RUN, *overrides, "train.recompute=true", "train.recompute_layers=1"]
+    settings = [*GRADIENT_RUN, *overrides, "train.recompute_layers=1"]
     job.run(*settings, ranks=ranks, function=recording_recomputed_layers).succeeded()
     job.assert_matches_plain("dpo")
     assert {int(x) for path in tmp_path.glob("recomputed-*.txt") for x in path.read_text().split()} == expected

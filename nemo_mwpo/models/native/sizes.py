@@ -95,6 +95,7 @@ def _activations(model: Architecture, layer: int) -> LayerSize:
         routed=experts.per_token * hidden if experts else 0,
         queries=queries,
         keys=keys,
+        kv_head=keys / (model.heads if model.latent else model.kv_heads),
         inside_experts=3 * experts.per_token * experts.size if experts else 0,
         attention=Counter({model.window(layer): queries + outputs}),
         dispatched=experts.per_token * hidden if experts else 0,

@@ -60,7 +60,7 @@ class Activations:
         """Returns what a layer saves on one rank, for each token of the whole micro-batch."""
         split = self.split
         key_copies = 1 if self.profile.is_host else COPIES_KEPT
-        attention = (layer.queries + layer.keys * key_copies * split.context) / split.tensor
+        attention = layer.queries / split.tensor + layer.keys_on_a_rank(split.tensor) * key_copies * split.context
         attention_itemsize = 4 if self.profile.upcasts(self.itemsize) else self.itemsize
         outside = layer.outside / (split.tensor if split.sequence else 1)
         rest = outside + layer.inside / split.tensor + self._in_experts(layer)

@@ -60,9 +60,12 @@ def activation_transfers(setup: Setup, stage: Stage, training: Training | None) 
         calls = layers.tensor_blocks * (2 * passes + gathers_again) + 2 * (stage.has_input + stage.has_head)
         if not split.sequence:  # Each rank routes a share of the tokens, and the results are all-gathered.
             calls += expert_layers * passes
-        yield Transfer(Group("tensor", split.tensor, 1), RING, calls * hidden, calls * number)
+        group = Group("tensor", split.tensor, 1)
+        yield Transfer(group, RING, calls * hidden, calls * number)
+        if layers.keys < split.tensor * layers.kv_head:  # Ranks that share a key-value head all-gather their slices.
+            yield Transfer(group, RING, passes * token_bytes * layers.keys, passes * len(stage.layers) * number)
     if split.context > 1:
-        keys = token_bytes * split.context * layers.keys / split.tensor
+        keys = token_bytes * split.context * layers.keys_on_a_rank(split.tensor)
         group = Group("context", split.context, split.tensor)
         yield Transfer(group, RING, passes * keys, passes * len(stage.layers) * number)
     rows = 2 * passes * token_bytes * layers.dispatched / split.tensor  # to the experts and back

@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     signals.handle_warning_signal()
     with signals.listening() if command in _DISTRIBUTED_COMMANDS else nullcontext():
         try:
-            started_ranks()  # Under srun, this sets RANK and WORLD_SIZE from Slurm's variables.
+            started_ranks()  # This sets RANK and WORLD_SIZE from any launcher's own variables.
             with gc_frozen():
                 module = import_module(f"nemo_mwpo.commands.{command}")
             module.main(list(argv[1:]))

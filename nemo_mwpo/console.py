@@ -28,13 +28,20 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
+def warn(text: str) -> None:
+    """Prints on standard error, from any rank."""
+    print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)  # One write, so that no other rank splits it.
+
+
 def complain(text: str) -> None:
     """Prints an error on standard error, from any rank."""
-    print(f"error: {printable(text)}", file=sys.stderr, flush=True)
+    warn(f"error: {text}")
 
 
 class Progress:
     """Shows progress and the time left: as a bar on a terminal, and as a line every few seconds in a log."""
+
+    advances = 0  # Counts all instances' calls of `advance`, which shows the watchdog that this process is at work.
 
     def __init__(self, title: str, total: int, unit: str, done: int = 0, shown: bool | None = None) -> None:
         self.title = title
@@ -47,6 +54,7 @@ class Progress:
         self.bar = tqdm(desc=title, total=total, unit=f" {unit}", initial=done, smoothing=0.1) if on_terminal else None
 
     def advance(self, count: int = 1, note: str = "") -> None:
+        Progress.advances += 1
         self.done += count
         now = time.monotonic()
         if self.bar is not None:

@@ -2,7 +2,7 @@
 
 The job gets the caller's interpreter, ``sys.path``, environment and working folder, but not torch's settings. On Ctrl-C
 or SIGTERM, or if the caller dies, it saves after the current step and ends; a second Ctrl-C ends it at once. Under
-torchrun or srun, if a callback raises on the first rank, the others get a `UserError`. ``train.max_time`` counts from
+a launcher, if a callback raises on the first rank, the others get a `UserError`. ``train.max_time`` counts from
 the call.
 """
 

@@ -31,6 +31,7 @@ class Ascend(Accelerator):
     collectives = "hccl"
     device_files = "davinci[0-9]*"
     visibility = "ASCEND_RT_VISIBLE_DEVICES"
+    allocator_variable = "PYTORCH_NPU_ALLOC_CONF"
     has_nf4 = False
 
     @staticmethod

@@ -114,6 +114,10 @@ class Backend(ABC):
         """Returns the environment variables with which a child process sees only this rank's device."""
         return {}
 
+    def sharding_advice(self) -> str:
+        """Returns what to tell a user whose job shards its weights, if this process's environment slows that."""
+        return ""
+
     def put(self, values: object) -> Tensor:
         """Returns an array or a list as a tensor on the device."""
         return torch.as_tensor(values, device=self.device)
@@ -179,6 +183,23 @@ class Accelerator(Backend):
     lightning_accelerator = "gpu"  # Lightning 2.4 knows no NPU, and reaches one through the redirect of torch.cuda.
     device_files: ClassVar[str]  # A glob pattern for the devices' files under /dev.
     visibility: ClassVar[str]  # The environment variable that limits which devices a process sees.
+    allocator_variable: ClassVar[str]  # The environment variable with the settings of this device's allocator.
+
+    @classmethod
+    def device_environment(cls, splits_layers: bool) -> dict[str, str]:
+        """Returns defaults for the environment, which must be in place before torch first looks for a device.
+
+        ``splits_layers`` says whether the job may use Megatron's tensor or context parallelism.
+        """
+        variables = {}
+        # The device's own variable would hide the general one on CUDA, and is refused beside it on Ascend.
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            # Every pack has a new length, so fixed segments would fragment.
+            variables[cls.allocator_variable] = "expandable_segments:True"
+        if splits_layers:
+            # With one queue, a collective starts before the matmul that is to hide it. FSDP2 needs several queues.
+            variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+        return variables
 
     @staticmethod
     @abstractmethod

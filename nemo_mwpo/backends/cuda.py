@@ -35,6 +35,7 @@ class CUDA(Accelerator):
     collectives = "nccl"
     device_files = "nvidia[0-9]*"
     visibility = "CUDA_VISIBLE_DEVICES"
+    allocator_variable = "PYTORCH_CUDA_ALLOC_CONF"
     head_tile = 1 << 26
     attention_block = 512
 
@@ -52,6 +53,14 @@ class CUDA(Accelerator):
         torch.backends.cuda.enable_cudnn_sdp(False)
         if _IS_RECENT:
             start_compiling()
+
+    def sharding_advice(self) -> str:
+        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1":
+            return ""
+        return (
+            "CUDA_DEVICE_MAX_CONNECTIONS is 1, which keeps FSDP2 from hiding its all-gathers. "
+            "Leave it unset and give parallel.shard_weights=true, or set it to 8."
+        )
 
     def put(self, values: object) -> Tensor:
         return upload(values, self.device)

@@ -1,4 +1,4 @@
-"""Finds the rank that torchrun or srun gave this process, or launches the ranks if neither did."""
+"""Finds the rank that a launcher gave this process, or launches its node's ranks if it has none."""
 
 import os
 import socket
@@ -7,26 +7,50 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from nemo_mwpo.cluster import signals
-from nemo_mwpo.cluster.rendezvous import JOB_NUMBER, serve_store
-from nemo_mwpo.cluster.slurm import set_torchrun_variables
-from nemo_mwpo.cluster.torchrun import torchrun
-from nemo_mwpo.console import complain, is_first_rank
+from nemo_mwpo.cluster import launchers, signals, slurm
+from nemo_mwpo.cluster.launchers import PROCESSES_PER_NODE, RESTARTS, WHOLE_NODE, set_torchrun_variables, whole_number
+from nemo_mwpo.cluster.limits import allow_files_for, raise_file_limit
+from nemo_mwpo.cluster.rendezvous import JOB_NUMBER, USE_AGENT_STORE, meet, ranges, serve_store
+from nemo_mwpo.cluster.torchrun import run_ranks
+from nemo_mwpo.console import complain, is_first_rank, say
 from nemo_mwpo.errors import UserError
 
-_USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # With it, rank 0 connects to a store instead of opening one.
-# How long the other ranks wait for rank 0 to report an error that they have all found.
+# How long a node's other ranks wait for its first to report an error that they have all found.
 _REPORT_SECONDS = 30
 
 
 def started_ranks() -> tuple[int, int] | None:
-    """Returns (ranks per node, nodes) if torchrun or srun started this process, and None otherwise."""
-    set_torchrun_variables(os.environ)
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    """Returns (ranks per node, nodes) if this process is a rank, and None if the ranks have yet to be started."""
+    if started_nodes() or "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
-    world_size = int(os.environ["WORLD_SIZE"])
+    world_size = whole_number(os.environ, "WORLD_SIZE")
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
     return per_node, world_size // per_node
+
+
+def started_nodes() -> int | None:
+    """Returns the number of nodes, if a launcher has started one process on each and this is one of them."""
+    set_torchrun_variables(os.environ)
+    return int(os.environ.get("WORLD_SIZE", "1")) if WHOLE_NODE in os.environ else None
+
+
+def default_ranks(available: int | None, is_given: bool) -> tuple[int, int]:
+    """Returns (ranks per node, nodes) as the launcher has started them, or else with all ``available`` devices.
+
+    ``is_given`` says that the settings have their own number of devices, which then needs no checking.
+    """
+    if started := started_ranks():
+        return started
+    nodes = started_nodes()
+    expected = os.environ.get(PROCESSES_PER_NODE, "") if nodes else ""
+    devices = int(expected) if expected.isdecimal() else available or 1
+    if available and devices != available and not is_given:
+        # Kubeflow Trainer counts a pod's cores, unless the name of one of its resources has "gpu" in it.
+        raise UserError(
+            f"The operator asks for {devices} processes on this node ({PROCESSES_PER_NODE}), which has {available} "
+            f"devices. Set numProcPerNode or nprocPerNode to {available}, or give the devices setting."
+        )
+    return devices, nodes or 1
 
 
 def usable_cores() -> int:
@@ -36,104 +60,124 @@ def usable_cores() -> int:
 def environment_for_job(number: int) -> dict[str, str]:
     """Returns the environment of the child process that runs this script's job ``number``.
 
-    If this process is a rank, the child takes over that rank. Without torchrun's store, rank 0 opens one for all jobs.
+    The child takes over this process's rank or node. Without torchrun's store, the first opens one for all jobs.
     """
     env = {**os.environ, JOB_NUMBER: str(number)}
     set_torchrun_variables(env)
     has_address = "MASTER_ADDR" in env and "MASTER_PORT" in env
-    if env.get("RANK") == "0" and has_address and env.get(_USE_AGENT_STORE) != "True":
-        store = serve_store(env["MASTER_ADDR"], int(env["MASTER_PORT"]))
-        env |= {_USE_AGENT_STORE: "True", "MASTER_PORT": str(store.port)}
+    if env.get("RANK") == "0" and has_address and env.get(USE_AGENT_STORE) != "True":
+        raise_file_limit()  # Every rank connects to this process.
+        env |= {USE_AGENT_STORE: "True", "MASTER_PORT": str(serve_store(whole_number(env, "MASTER_PORT")).port)}
     return env
 
 
-def become_a_rank(devices: int, nodes: int = 1) -> None:
+def become_a_rank(devices: int, nodes: int = 1, available: int | None = None) -> None:
     """Makes sure that the rest of the program runs as ``devices`` × ``nodes`` ranks.
 
-    It returns if a launcher started this process, or if one rank is enough. Otherwise it runs this program again under
-    torchrun, and exits with the job's exit code.
+    It returns if this process is a rank already, or if one is enough for its node. Otherwise it runs this program again
+    for each device, and exits with the job's exit code. It says so if that leaves ``available`` devices idle.
     """
+    allow_files_for(devices * nodes)
     started = started_ranks()
-    if started is not None:
-        started_per_node, started_nodes = started
-        if started_per_node * started_nodes != devices * nodes:
-            raise UserError(
-                f"The settings ask for {devices} devices on each of {nodes} nodes, but the launcher started "
-                f"{started_per_node} ranks on each of {started_nodes}. Make them agree."
-            )
-        if nodes > 1:
-            from nemo_mwpo.cluster.network import choose_interface
+    if started is None:
+        _start_node(devices, nodes, available)
+    elif started[0] * started[1] != devices * nodes:
+        raise UserError(
+            f"The settings ask for {devices} devices on each of {nodes} nodes, but the launcher started "
+            f"{started[0]} ranks on each of {started[1]}. Make them agree."
+        )
+    launchers.forget_launcher(os.environ)
+    if available and devices < available:
+        say(f"This job uses {devices} of the {available} devices on a node.")
+    if devices * nodes > 1:
+        meet("ranks")
+    if nodes > 1:
+        from nemo_mwpo.cluster.network import choose_interface
 
-            choose_interface()
-    elif devices * nodes == 1:
-        # No other rank has to find this one, so its store may take any free port.
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-    else:
-        sys.exit(_relaunch_with_torchrun(devices, nodes))
+        choose_interface()
 
 
 def start_local_ranks(devices: int | None, available: int | None, check: Callable[[int], object] | None = None) -> None:
     """Validates the ``devices`` setting and calls `become_a_rank`.
 
-    The default is the launcher's ranks per node, or else all ``available`` devices. ``check`` is called with the world
-    size before any rank is launched.
+    The default is that of `default_ranks`. ``check`` is called with the world size before any rank is launched.
     """
-    started = started_ranks()
-    per_node, nodes = started or (available or 1, 1)
+    per_node, nodes = default_ranks(available, devices is not None)
     if devices is None:
         devices = per_node
     if devices < 1:
         raise UserError(f"devices={devices} must be at least 1.")
-    if started is None and available and devices > available:
+    if started_ranks() is None and available and devices > available:
         raise UserError(f"devices={devices}, but this machine has {available}.")
     if check is not None:
         check(devices * nodes)
-    become_a_rank(devices, nodes)
+    become_a_rank(devices, nodes, available)
 
 
-def _relaunch_with_torchrun(devices: int, nodes: int) -> int:
-    """Runs this process's command line as ``devices`` ranks on this node, and returns their exit code."""
-    if nodes == 1:
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    elif {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= os.environ.keys():
-        rendezvous = [
-            f"--nnodes={nodes}",
-            f"--node-rank={os.environ['NODE_RANK']}",
-            f"--master-addr={os.environ['MASTER_ADDR']}",
-            f"--master-port={os.environ['MASTER_PORT']}",
-        ]
-    else:
-        raise UserError(
-            f"The settings ask for {nodes} nodes, but no launcher started this process. "
-            "Start it with srun or torchrun, or ask for one node."
+def _start_node(devices: int, nodes: int, available: int | None) -> None:
+    """Meets the other nodes. Then this process is its node's one rank, or runs the ranks and exits."""
+    node = _join_nodes(devices, nodes)
+    launchers.forget_launcher(os.environ)
+    if nodes == 1 and (idle := slurm.unused_nodes(os.environ)):
+        say(f"This command leaves {idle} of its Slurm job's nodes idle. Start it with srun to use them all.")
+    if nodes == 1:  # No other node has to find this one, so its store may take any free port.
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        os.environ.pop(USE_AGENT_STORE, None)
+    if devices == 1:
+        os.environ.update(launchers.rank_variables(node, nodes, 0, 1))
+        return
+    if available and usable_cores() < devices:
+        say(
+            f"A node's {devices} ranks have {usable_cores()} cores between them. "
+            "Give srun --cpus-per-task, or mpirun --bind-to none."
         )
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // devices)))
-    command = [sys.executable, *sys.orig_argv[1:]]
-    return torchrun([*rendezvous, f"--nproc-per-node={devices}", "--no-python", "--", *command])
+    if nodes == 1:
+        os.environ["MASTER_PORT"] = str(serve_store(0).port)
+    os.environ.update({USE_AGENT_STORE: "True", RESTARTS: "0"})
+    cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", usable_cores())))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // devices)))
+    ranks = [launchers.rank_variables(node, nodes, local_rank, devices) for local_rank in range(devices)]
+    sys.exit(run_ranks([sys.executable, *sys.orig_argv[1:]], ranks))
+
+
+def _join_nodes(devices: int, nodes: int) -> int:
+    """Waits for the other nodes, checks that each has as many ``devices``, and returns this node's number."""
+    if nodes > 1 and not started_nodes() and "NODE_RANK" in os.environ:  # as Lightning's jobs are started by hand
+        os.environ.update(launchers.node_variables(whole_number(os.environ, "NODE_RANK"), nodes))
+    started = started_nodes()
+    if nodes != (started or 1):
+        cause = f"the launcher started {started}" if started else "no launcher started this process"
+        raise UserError(f"The settings ask for {nodes} nodes, but {cause}. Make them agree.")
+    if nodes == 1:
+        return 0
+    counts = meet("nodes", str(devices)).notes
+    if others := [node for node, count in enumerate(counts) if count != counts[0]]:
+        raise UserError(
+            f"Node 0 has {counts[0]} devices, but node {others[0]} has {counts[others[0]]}. Every node needs the same "
+            f"number. Look for a device that has failed or is hidden. Those that differ: {ranges(others)}."
+        )
+    return int(os.environ["RANK"])
 
 
 def report_once(message: str) -> None:
-    """Prints an error that every rank has found, without a copy from each rank."""
-    is_torchrun = "TORCHELASTIC_RESTART_COUNT" in os.environ
-    if "SLURM_STEP_ID" in os.environ and not is_torchrun and os.environ.get("WORLD_SIZE", "1") != "1":
+    """Prints an error that every rank has found, once for each node, since each pod has a log of its own."""
+    if launchers.is_one_of_tasks(os.environ):
         _report_for_node(message)
-    elif is_first_rank():
+    elif is_first_rank() or os.environ.get("LOCAL_RANK", "0") == "0":
         complain(message)
-    elif is_torchrun:
-        # torchrun stops all ranks when one exits, so exiting now could stop rank 0 before it has printed. If this rank
-        # already has a signal, torchrun is waiting for it.
+    elif RESTARTS in os.environ:
+        # torchrun stops all ranks when one exits, so exiting now could stop the first before it has printed. If this
+        # rank already has a signal, torchrun is waiting for it.
         time.sleep(2 if signals.received() else _REPORT_SECONDS)
-        complain(message)
-    elif os.environ.get("LOCAL_RANK", "0") == "0":
         complain(message)
 
 
 def _report_for_node(message: str) -> None:
     """Prints from the first task on each node to get here, since srun may stop all tasks when one exits, or none."""
+    job = ".".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_PORT"))
     with socket.socket(socket.AF_UNIX) as lock:
         # Only one task can bind an abstract socket's name, and unlike a lock file it disappears with that task.
         with suppress(OSError):
-            lock.bind(f"\0nemo-mwpo-{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}")
+            lock.bind(f"\0nemo-mwpo-{job}")
             complain(message)
         time.sleep(2)

@@ -1,4 +1,4 @@
-"""Translates Slurm's environment variables into torchrun's, so that other code needs to know only torchrun's."""
+"""Reads the environment variables of Slurm's tasks."""
 
 import re
 from collections.abc import Mapping, MutableMapping
@@ -6,25 +6,23 @@ from collections.abc import Mapping, MutableMapping
 from nemo_mwpo.errors import UserError
 
 
-def set_torchrun_variables(env: MutableMapping[str, str]) -> None:
-    """Adds ``RANK``, ``WORLD_SIZE`` and the like to ``env`` if it belongs to an srun task and lacks them."""
-    if _is_rank_set_by_enroot(env):
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-            env.pop(name, None)
-    if "RANK" not in env:
-        env.update(_step_variables(env))
-
-
-def _is_rank_set_by_enroot(env: Mapping[str, str]) -> bool:
-    """Returns whether the rank's variables come from the PyTorch hook of enroot, the container runtime.
+def drop_enroot_ranks(env: MutableMapping[str, str]) -> None:
+    """Removes the rank's variables, if they come from the PyTorch hook of enroot, the container runtime.
 
     In NVIDIA's images that hook sets them for every task, even for a single shell, and omits ``LOCAL_WORLD_SIZE``.
     """
     is_task = "PYTORCH_VERSION" in env and env.get("RANK") == env.get("SLURM_PROCID", "")
-    return is_task and env.get("WORLD_SIZE") == env.get("SLURM_NTASKS") and "LOCAL_WORLD_SIZE" not in env
+    if is_task and env.get("WORLD_SIZE") == env.get("SLURM_NTASKS") and "LOCAL_WORLD_SIZE" not in env:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            env.pop(name, None)
 
 
-def _step_variables(env: Mapping[str, str]) -> dict[str, str]:
+def unused_nodes(env: Mapping[str, str]) -> int:
+    """Returns how many of its job's nodes a batch script leaves idle, if it runs a command without srun."""
+    return 0 if "SLURM_STEP_ID" in env else int(env.get("SLURM_JOB_NUM_NODES", "1")) - 1
+
+
+def step_variables(env: Mapping[str, str]) -> dict[str, str]:
     """Returns torchrun's variables for a task of a Slurm step with several tasks, and no variables otherwise."""
     # A batch script or an salloc shell has the job's task count too, though it is a single process.
     is_shell = env.get("ENVIRONMENT") == "BATCH" or env.get("SLURM_JOB_NAME") == "interactive"
@@ -39,7 +37,7 @@ def _step_variables(env: Mapping[str, str]) -> dict[str, str]:
     first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]  # "gpu[03-05,09]" gives "gpu03".
     job, step = int(env.get("SLURM_JOB_ID", 0)), int(env.get("SLURM_STEP_ID", 0))
     port = 15000 + (job + 997 * step) % 10000  # The same on all tasks, and unlikely to be another step's.
-    return {
+    variables = {
         "RANK": env["SLURM_PROCID"],
         "WORLD_SIZE": str(tasks),
         "LOCAL_RANK": env["SLURM_LOCALID"],
@@ -47,6 +45,7 @@ def _step_variables(env: Mapping[str, str]) -> dict[str, str]:
         "GROUP_RANK": env.get("SLURM_NODEID", "0"),
         "MASTER_ADDR": env.get("MASTER_ADDR", first_node),
         "MASTER_PORT": env.get("MASTER_PORT", str(port)),
-        # Where Slurm binds no task to its cores, each would start a thread for every core of the node.
-        "OMP_NUM_THREADS": env.get("OMP_NUM_THREADS") or env.get("SLURM_CPUS_PER_TASK", "1"),
     }
+    if tasks > nodes:  # Where Slurm binds no task to its cores, each would start a thread for every core of the node.
+        variables["OMP_NUM_THREADS"] = env.get("OMP_NUM_THREADS") or env.get("SLURM_CPUS_PER_TASK", "1")
+    return variables

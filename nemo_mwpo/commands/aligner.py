@@ -16,7 +16,7 @@ from nemo_mwpo.aligner.config.compose import RUN_KEYS, compose_config
 from nemo_mwpo.aligner.config.method_keys import read_method, translate
 from nemo_mwpo.aligner.config.ranks import start_ranks
 from nemo_mwpo.aligner.nemo_setup import prepare_nemo_quietly, require_nemo_aligner
-from nemo_mwpo.backends import use_backend
+from nemo_mwpo.cluster.environment import use_backend_for_ranks
 from nemo_mwpo.config.compose import keys_of, parser_for
 from nemo_mwpo.config.overrides import Override, parse_override
 from nemo_mwpo.config.recipe import REPEAT_ALIGNER
@@ -76,7 +76,7 @@ def _run_ours(folder: str | None, name: str | None, overrides: Sequence[Override
     config = compose_config(folder, name, overrides)
     typed = {override.key for override in overrides}
     read_method(config.model.dpo, typed)
-    use_backend(backend)
+    use_backend_for_ranks(backend, splits_layers=True)
     start_ranks(config.trainer)
     prepare_nemo_quietly()
     register()
@@ -90,6 +90,7 @@ def _run_script(script: Path, hydra_flags: list[str], overrides: Sequence[Overri
     """Runs the user's Hydra script as ``__main__``, with the methods registered in NeMo-Aligner."""
     if not script.is_file():
         raise UserError(f"--script {script} is not a file.")
+    use_backend_for_ranks(backend, splits_layers=True)
     register(backend)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print our messages as tracebacks
     # The script's own config lacks these.

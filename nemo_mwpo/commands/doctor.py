@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from nemo_mwpo.backends import use_backend
+from nemo_mwpo.cluster.environment import use_backend_for_ranks
 from nemo_mwpo.cluster.launch import start_local_ranks
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.compose import keys_of, parser_for, read_settings
@@ -20,13 +20,13 @@ _COLLECTIVE_TIMEOUT_SECONDS = 120
 
 
 def main(arguments: list[str]) -> None:
-    parser = parser_for("doctor", "Test this machine against the plain computation, or all nodes of torchrun or srun.")
+    parser = parser_for("doctor", "Test this machine against the plain computation, or all nodes of a launcher's job.")
     overrides = parser.parse_args(arguments).overrides
     settings = read_settings(overrides)
     unknown = {text.lstrip("+").partition("=")[0] for text in overrides} - keys_of("doctor").keys()
     if unknown:
         raise UserError(f"doctor has no setting {min(unknown)}. It takes backend and devices.")
-    backend = use_backend(settings.backend)
+    backend = use_backend_for_ranks(settings.backend, splits_layers=True)
     start_local_ranks(settings.devices, backend.device_count())
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
 
@@ -40,7 +40,8 @@ def main(arguments: list[str]) -> None:
         f"collectives, {backend.collectives}": (numerics.collectives, 0),
         f"training step, {step.trainer_command()}": (step.training_step, 1e-4),
     }
-    with World.start(backend, _COLLECTIVE_TIMEOUT_SECONDS) as world:
+    # The training step runs in a child, whose progress the watchdog cannot see. It has a limit of its own.
+    with World.start(backend, _COLLECTIVE_TIMEOUT_SECONDS, ends_stuck=False) as world:
         say(f"Backend: {backend.name}. Ranks: {world.size}")
         passed = [
             _print_result(name, world.gather(_run_check(check)), limit) for name, (check, limit) in checks.items()

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.machinery import PathFinder
 
-from nemo_mwpo.backends import current_backend, use_backend
+from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster import signals
+from nemo_mwpo.cluster.environment import use_backend_for_ranks
 from nemo_mwpo.cluster.launch import start_local_ranks, started_ranks
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import Settings
@@ -62,11 +63,9 @@ def start_world(runs: Sequence[Settings]) -> Iterator[World]:
     """Starts the ranks for one run, or for all the runs of a sweep. A process that launches them never returns."""
     require_library_versions()
     first = runs[0]
-    backend = use_backend(first.backend)
+    backend = use_backend_for_ranks(first.backend, all(map(_may_split_layers, runs)))
     if any(run.train.transformer_engine for run in runs) and not PathFinder.find_spec("transformer_engine"):
         raise UserError("train.transformer_engine=true needs Transformer Engine, which is not installed.")
-    for name, value in backend.rank_environment.items():
-        os.environ.setdefault(name, value)
     start_local_ranks(
         first.devices,
         backend.device_count(),
@@ -75,6 +74,13 @@ def start_world(runs: Sequence[Settings]) -> Iterator[World]:
     set_up_megatron()
     with World.start(backend, first.parallel.timeout_seconds) as world:
         yield world
+
+
+def _may_split_layers(settings: Settings) -> bool:
+    """Whether the layout, which is planned only once the devices are running, can have tensor or context ranks."""
+    parallel = settings.parallel
+    is_unsplit = parallel.tensor == 1 and parallel.context == 1
+    return not (is_unsplit or parallel.shard_weights or settings.model.implementation == "transformers")
 
 
 @keeping_hub_answers()
@@ -107,6 +113,8 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
     settings = _with_layout(settings, inputs, world, trains)
     start_groups(settings.parallel)
     say(_describe_ranks(settings, world))
+    if settings.parallel.split.shards > 1 and (advice := current_backend().sharding_advice()):
+        say(advice)
 
     _download(world, partial(fetch_weights, inputs))
     with world.fail_together():

@@ -11,7 +11,7 @@ from tests.support import jobs
 def test_the_default_is_the_launchers_or_every_accelerator(monkeypatch, devices, visible, started, expected):
     asked = []
     monkeypatch.setattr(launch, "started_ranks", lambda: started)
-    monkeypatch.setattr(launch, "become_a_rank", lambda *ranks: asked.append(ranks))
+    monkeypatch.setattr(launch, "become_a_rank", lambda *ranks: asked.append(ranks[:2]))
     launch.start_local_ranks(devices, visible)
     assert asked == [expected]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_mwpo.cluster.slurm import set_torchrun_variables
+from nemo_mwpo.cluster.launchers import set_torchrun_variables
 from tests.support import jobs
 
 JOB = {"ENVIRONMENT": "BATCH", "SLURM_JOB_ID": "12", "SLURM_NTASKS": "16", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -35,7 +35,7 @@ def test_an_srun_step(place, hosts, first):
 
 
 def test_another_launcher_within_a_job_keeps_its_ranks():
-    for env in (in_enroot(JOB) | {"LOCAL_WORLD_SIZE": "8"}, JOB | {"RANK": "0", "WORLD_SIZE": "16"}):
+    for env in (in_enroot(JOB) | {"LOCAL_WORLD_SIZE": "8"}, JOB | {"RANK": "0", "WORLD_SIZE": "16", "LOCAL_RANK": "0"}):
         assert adopted(env) == env
 
 

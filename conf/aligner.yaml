@@ -10,7 +10,7 @@ accept_changed_data: false
 train: {restart: false}
 
 trainer:
-  num_nodes: null # If null, srun's or torchrun's, or 1. Differs from NeMo-Aligner.
+  num_nodes: null # If null, the launcher's, or 1. Differs from NeMo-Aligner.
   devices: null # Processes on each node, likewise
   accelerator: auto # Follows `backend`. Differs from NeMo-Aligner.
   precision: bf16 # bf16 or 32

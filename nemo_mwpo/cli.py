@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib import import_module, metadata
 
 from nemo_mwpo.cluster import signals
@@ -49,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     signals.handle_warning_signal()
     with signals.listening() if command in _DISTRIBUTED_COMMANDS else nullcontext():
         try:
-            started_ranks()  # This sets RANK and WORLD_SIZE from any launcher's own variables.
+            # A command that starts no ranks runs under any launcher, even one whose variables the others refuse.
+            with nullcontext() if command in _DISTRIBUTED_COMMANDS else suppress(UserError):
+                started_ranks()  # This sets RANK and WORLD_SIZE from the launcher's own variables.
             with gc_frozen():
                 module = import_module(f"nemo_mwpo.commands.{command}")
             module.main(list(argv[1:]))

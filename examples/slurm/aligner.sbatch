@@ -23,7 +23,6 @@ case ${4:-8b} in
   *) echo "The size must be 8b or 70b." >&2; exit 2 ;;
 esac
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # In Slurm 22.05, srun does not take it from sbatch.
-export CUDA_DEVICE_MAX_CONNECTIONS=1
 settings+=(
   method=mwpo "pretrained_checkpoint.restore_from_path=$2" "model.data.data_prefix={train: [$3]}"
   model.data.validation_size=1000 model.data.seq_length=2048 model.sequence_parallel=true model.global_batch_size=128

@@ -22,7 +22,6 @@ case ${2:-8b} in
   *) echo "The size must be 8b or 70b." >&2; exit 2 ;;
 esac
 export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # In Slurm 22.05, srun does not take it from sbatch.
-export CUDA_DEVICE_MAX_CONNECTIONS=1 # lets Megatron overlap sequence parallelism's communication with its matmuls
 settings+=(recipe=hypo_llama3_instruct parallel.sequence=true "output_dir=$output" "cache_dir=$(dirname "$output")/cache")
 declare -A given # The last value of each key counts.
 for setting in "${settings[@]}" "${@:3}"; do given[${setting%%=*}]=$setting; done

@@ -9,7 +9,15 @@ from nemo_mwpo.backends.cuda import CUDA
 from nemo_mwpo.backends.kernels.segments import Segments
 from nemo_mwpo.errors import UserError, suggest
 
-__all__ = ["Backend", "DeviceProfile", "Segments", "current_backend", "planned_backend", "use_backend"]
+__all__ = [
+    "Backend",
+    "DeviceProfile",
+    "Segments",
+    "current_backend",
+    "device_environment",
+    "planned_backend",
+    "use_backend",
+]
 
 _ACCELERATORS: dict[str, type[Accelerator]] = {kind.name: kind for kind in (Ascend, CUDA)}
 _current: Backend | None = None
@@ -28,6 +36,14 @@ def use_backend(name: str = "auto") -> Backend:
 def current_backend() -> Backend:
     """Returns this process's backend, and chooses one automatically if there is none yet."""
     return use_backend()
+
+
+def device_environment(name: str, splits_layers: bool) -> dict[str, str]:
+    """Returns `Accelerator.device_environment` for the backend ``name``, without starting any device's driver."""
+    for kind in _ACCELERATORS.values():
+        if name == kind.name or (name == "auto" and kind.has_hardware()):
+            return kind.device_environment(splits_layers)
+    return {}
 
 
 def planned_backend(name: str, knows_memory: bool) -> tuple[DeviceProfile, Backend | None]:

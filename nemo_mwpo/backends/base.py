@@ -198,6 +198,7 @@ class Accelerator(Backend):
             variables[cls.allocator_variable] = "expandable_segments:True"
         if splits_layers:
             # With one queue, a collective starts before the matmul that is to hide it. FSDP2 needs several queues.
+            # An NPU ignores this, but Megatron warns without it on any device.
             variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         return variables
 

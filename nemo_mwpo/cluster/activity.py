@@ -7,10 +7,10 @@ import resource
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from types import FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 import torch
@@ -19,20 +19,24 @@ from nemo_mwpo.console import Progress
 
 _MODEL_CODE = ("torch/nn/modules/module.py", "torch/autograd/graph.py")  # Every forward or backward pass is within.
 # A thread that waits for other ranks is in one of these files, or on a line that waits for a handle or for the device.
-_WAITING_FILES = re.compile(r"distributed_c10d\.py|_functional_collectives\.py|p2p_communication\.py|/filelock/")
+_WAITING_FILES = re.compile(r"distributed_c10d\.py|_functional_collectives\.py|p2p_communication\.py")
 _WAITING_LINES = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(")
-_UNTIMED_FILES = re.compile(r"cluster/world\.py|/filelock/")
+_UNTIMED_FILE = "cluster/world.py"  # Its collectives wait for as long as slow work takes.
+_LOCK_FILE = "/filelock/"
 _FLIGHT_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo's and NCCL's, where torch has them
 _SHOWN_FRAMES = 25
 # More than this must be read or written between two looks. Logs, and the store's traffic for each rank, are less.
 _IDLE_BYTES, _IDLE_BYTES_PER_RANK = 32 << 10, 1 << 10
 
+# A collective that fails at the timeout, one that waits for as long as it takes, or a cache that another process builds
+Awaited = Literal["timed collective", "untimed collective", "lock"]
+
 
 class Report(NamedTuple):
     """What a rank is doing."""
 
-    is_waiting: bool  # for other ranks, or for a lock that another process holds
-    is_timed: bool  # Whether that wait ends the job at the collectives' timeout.
+    awaited: Awaited | None
+    idle_seconds: float  # since its last progress
     stack: str
 
 
@@ -66,15 +70,26 @@ class Activity:
         self._bytes, self._place = moved, place
         return has_progressed
 
+    def report(self, idle_seconds: float) -> Report:
+        """Describes the threads that do this rank's work: the main one, and any that writes a checkpoint."""
+        before = _bytes_moved()
+        stacks = {name: traceback.extract_stack(frame) for name, frame in _working_threads()}
+        self._bytes += _bytes_moved() - before  # Reading the source files is no progress.
+        text = "".join(f"{name}:\n{_innermost_calls(stack)}" for name, stack in stacks.items())
+        return Report(_awaited(stacks.values()), idle_seconds, text.rstrip())
 
-def report() -> Report:
-    """Describes the threads that do this rank's work: the main one, and any that writes a checkpoint."""
-    stacks = {name: traceback.extract_stack(frame) for name, frame in _working_threads()}
-    waits = [stack for stack in stacks.values() if _is_waiting(stack[-1])]
-    is_waiting = bool(waits) or _has_open_collective()
-    is_untimed = any(_UNTIMED_FILES.search(_caller_of_torch(stack)) for stack in waits)
-    texts = [f"{name}:\n{''.join(traceback.format_list(stack[-_SHOWN_FRAMES:]))}" for name, stack in stacks.items()]
-    return Report(is_waiting, is_waiting and not is_untimed, "".join(texts).rstrip())
+
+def _innermost_calls(stack: traceback.StackSummary) -> str:
+    return "".join(traceback.format_list(stack[-_SHOWN_FRAMES:]))
+
+
+def _awaited(stacks: Collection[traceback.StackSummary]) -> Awaited | None:
+    if any(_LOCK_FILE in stack[-1].filename for stack in stacks):
+        return "lock"
+    if waits := [stack for stack in stacks if _is_waiting(stack[-1])]:
+        is_untimed = all(_caller_of_torch(stack).endswith(_UNTIMED_FILE) for stack in waits)
+        return "untimed collective" if is_untimed else "timed collective"
+    return "timed collective" if _has_open_collective() else None
 
 
 def _working_threads() -> Iterator[tuple[str, FrameType]]:

@@ -2,8 +2,7 @@
 
 import os
 
-from nemo_mwpo.backends import Backend, use_backend
-from nemo_mwpo.backends.base import Accelerator
+from nemo_mwpo.backends import Backend, device_environment, use_backend
 from nemo_mwpo.cluster.launch import started_nodes, started_ranks
 
 
@@ -13,10 +12,7 @@ def use_backend_for_ranks(name: str, splits_layers: bool) -> Backend:
     ``splits_layers`` says whether a job of several ranks may use Megatron's tensor or context parallelism.
     """
     per_node, nodes = started_ranks() or (1, started_nodes() or 1)
-    # Looking for a device starts its driver, so this cannot wait for the backend itself.
-    for kind in Accelerator.__subclasses__():
-        if name == kind.name or (name == "auto" and kind.has_hardware()):
-            _set_defaults(kind.device_environment(splits_layers and per_node * nodes > 1))
+    _set_defaults(device_environment(name, splits_layers and per_node * nodes > 1))
     backend = use_backend(name)
     _set_defaults(backend.rank_environment)
     return backend

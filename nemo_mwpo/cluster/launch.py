@@ -125,19 +125,25 @@ def _start_node(devices: int, nodes: int, available: int | None) -> None:
         os.environ.pop(USE_AGENT_STORE, None)
     if devices == 1:
         os.environ.update(launchers.rank_variables(node, nodes, 0, 1))
+        if nodes > 1 and "SLURM_CPUS_PER_TASK" in os.environ and "OMP_NUM_THREADS" not in os.environ:
+            import torch  # It has read the environment already.
+
+            torch.set_num_threads(_own_cores())
         return
-    if available and usable_cores() < devices:
-        say(
-            f"A node's {devices} ranks have {usable_cores()} cores between them. "
-            "Give srun --cpus-per-task, or mpirun --bind-to none."
-        )
+    cores = _own_cores()
+    if available and cores < devices:
+        say(f"A node's {devices} ranks share {cores} of its cores. Use srun --cpus-per-task, or mpirun --bind-to none.")
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // devices)))
     if nodes == 1:
         os.environ["MASTER_PORT"] = str(serve_store(0).port)
     os.environ.update({USE_AGENT_STORE: "True", RESTARTS: "0"})
-    cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", usable_cores())))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // devices)))
     ranks = [launchers.rank_variables(node, nodes, local_rank, devices) for local_rank in range(devices)]
     sys.exit(run_ranks([sys.executable, *sys.orig_argv[1:]], ranks))
+
+
+def _own_cores() -> int:
+    """Returns how many cores this process may use. Slurm may grant it fewer than it binds it to."""
+    return min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", usable_cores())))
 
 
 def _join_nodes(devices: int, nodes: int) -> int:
@@ -145,6 +151,8 @@ def _join_nodes(devices: int, nodes: int) -> int:
     if nodes > 1 and not started_nodes() and "NODE_RANK" in os.environ:  # as Lightning's jobs are started by hand
         os.environ.update(launchers.node_variables(whole_number(os.environ, "NODE_RANK"), nodes))
     started = started_nodes()
+    if not started:
+        launchers.refuse_copies(os.environ)
     if nodes != (started or 1):
         cause = f"the launcher started {started}" if started else "no launcher started this process"
         raise UserError(f"The settings ask for {nodes} nodes, but {cause}. Make them agree.")

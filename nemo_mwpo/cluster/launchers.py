@@ -4,6 +4,7 @@ A launcher starts either one process for each device, or one for each node. The 
 of one device, and `WHOLE_NODE` says that it stands for its whole node.
 """
 
+import re
 import zlib
 from collections.abc import Mapping, MutableMapping
 
@@ -20,6 +21,7 @@ _MPI = (
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # Hydra, the mpiexec of MPICH and Intel MPI
 )
 _MPI_SIZES = tuple(size for _, size, *_ in _MPI)
+_VOLCANO_SIZE = re.compile(r"VC_\w+_NUM")  # The number of a task's pods, from Volcano's svc plugin
 
 
 def set_torchrun_variables(env: MutableMapping[str, str]) -> None:
@@ -46,8 +48,18 @@ def set_torchrun_variables(env: MutableMapping[str, str]) -> None:
 
 def forget_launcher(env: MutableMapping[str, str]) -> None:
     """Removes the launcher's counts, so that a job which this process starts does not take them for its own."""
-    for name in (WHOLE_NODE, "PET_NNODES", *_MPI_SIZES):
+    for name in (WHOLE_NODE, "PET_NNODES", *_MPI_SIZES, *filter(_VOLCANO_SIZE.fullmatch, env)):
         env.pop(name, None)
+
+
+def refuse_copies(env: Mapping[str, str]) -> None:
+    """Raises a `UserError` if this process, which has no rank, is in one of several pods of a Volcano job."""
+    pods = sum(whole_number(env, name) for name in env if _VOLCANO_SIZE.fullmatch(name))
+    if pods > 1:
+        raise UserError(
+            f"This Volcano job has {pods} pods, but sets no RANK, so each would train a copy of its own. Add the "
+            "pytorch plugin, as in examples/kubernetes. If the pods are to run apart, set RANK=0 and WORLD_SIZE=1."
+        )
 
 
 def is_one_of_tasks(env: Mapping[str, str]) -> bool:

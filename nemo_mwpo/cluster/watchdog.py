@@ -1,9 +1,9 @@
 """Names a rank that is silent or stuck, and ends the job.
 
-Each rank has a thread that beats in the store, and counts there whether its rank has made progress. Rank 0's thread
-asks all ranks for their stacks when, for half of the timeout, no rank has made progress or one has been in a
-collective. That is well before NCCL aborts the processes. It ends the job when there has been no progress for twice the
-timeout, and a rank is not waiting for the others.
+Each rank has a thread that beats in the store, and counts there whether its rank has made progress. When a rank has
+made none for half of the timeout, rank 0's thread asks all for their stacks and prints a warning, well before NCCL
+aborts the processes. It ends the job when no rank has made progress for twice the timeout, unless they wait for
+another job.
 """
 
 import faulthandler
@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from nemo_mwpo.cluster.activity import Activity, Report, report
+from nemo_mwpo.cluster.activity import Activity, Report
 from nemo_mwpo.cluster.rendezvous import key_prefix, ranges
 from nemo_mwpo.console import complain, warn
 
@@ -25,6 +25,7 @@ from nemo_mwpo.console import complain, warn
 _NAME_AFTER, _END_AFTER = 0.5, 2
 _BEATS_TO_ANSWER = 3
 _SHOWN_STACKS = 3
+_ALARMING = (None, "timed collective")
 _RESUME = "Run the same command again to resume."
 
 
@@ -98,8 +99,9 @@ class Watchdog:
         has_progressed = self._activity.has_progressed()
         self._own_progress += has_progressed
         progress = store.add("progress", int(has_progressed))
-        if self._is_due("own", self._own_progress, _NAME_AFTER) and report().is_timed:
-            store.add("long waits", 1)
+        # It is normal to wait long for another rank's slow work, or for a cache that another process builds.
+        if self._is_due("own", self._own_progress, _NAME_AFTER) and self._report().awaited in _ALARMING:
+            store.add("alarms", 1)
         self._answer(store.add("asked", 0))
         if self.rank == 0:
             self._judge(progress)
@@ -120,25 +122,28 @@ class Watchdog:
     def _answer(self, question: int) -> None:
         if question != self._answered:
             self._answered = question
-            self._store.set(f"report/{question}/{self.rank}", json.dumps(report()))
+            self._store.set(f"report/{question}/{self.rank}", json.dumps(self._report()))
+
+    def _report(self) -> Report:
+        return self._activity.report(self._unchanged_for("own", self._own_progress))
 
     def _judge(self, progress: int) -> None:
         """Does rank 0's part: it finds out which ranks hold up the job."""
-        long_waits = self._store.add("long waits", 0)
-        has_long_wait = long_waits != self._handled.get("long waits", 0)
-        self._handled["long waits"] = long_waits
+        alarms = self._store.add("alarms", 0)
+        has_alarm = alarms != self._handled.get("alarms", 0)
+        self._handled["alarms"] = alarms
         # The ranks' alarms go off one after another, and the first is enough.
         is_fresh = self._answered == 0 or self._unchanged_for("asked", self._answered) >= _NAME_AFTER * self.timeout
-        if (self._is_due("name", progress, _NAME_AFTER) or has_long_wait) and is_fresh:
-            finding, _ = _describe(self._ask())
+        if (self._is_due("name", progress, _NAME_AFTER) or has_alarm) and is_fresh:
+            finding = _describe(self._ask())
             self._store.set("finding", finding)
-            warn(f"warning: The job has been held up for {_NAME_AFTER * self.timeout:g} seconds. {finding}")
+            warn(f"warning: A rank has made no progress for {_NAME_AFTER * self.timeout:g} seconds. {finding}")
         if self._is_due("end", progress, _END_AFTER) and self._ends_stuck:
-            finding, has_culprit = _describe(self._ask())
-            if has_culprit and self._store.add("progress", 0) == progress:
+            reports = self._ask()
+            if not _waits_for_another_job(reports) and self._store.add("progress", 0) == progress:
                 self._decide(
                     f"No rank has made progress for {_END_AFTER * self.timeout:g} seconds (twice parallel.timeout).",
-                    finding,
+                    _describe(reports),
                 )
 
     def _ask(self) -> dict[int, Report | None]:
@@ -171,21 +176,31 @@ class Watchdog:
             os._exit(1)
 
 
-def _describe(reports: dict[int, Report | None]) -> tuple[str, bool]:
-    """Returns a line on who holds up the job with their stacks below it, and whether a stuck rank has been found."""
+def _waits_for_another_job(reports: dict[int, Report | None]) -> bool:
+    """Returns whether a rank waits for a lock that no rank of this job can be holding, since they all wait too."""
+    awaited = {found.awaited if found else None for found in reports.values()}
+    return "lock" in awaited and None not in awaited
+
+
+def _describe(reports: dict[int, Report | None]) -> str:
+    """Returns a line on who holds up the job, with their stacks below it."""
     answers = {rank: found for rank, found in reports.items() if found}
-    stuck = {rank: found for rank, found in answers.items() if not found.is_waiting}
+    working = {rank: found for rank, found in answers.items() if not found.awaited}
+    longest = max((found.idle_seconds for found in working.values()), default=0)
+    stuck = {rank: found for rank, found in working.items() if found.idle_seconds >= longest / 2}
     if mute := [rank for rank in reports if rank not in answers]:
         headline = f"There is no answer from {_named(mute)}."
     elif stuck:
         headline = f"{_named(list(stuck)).capitalize()} {'are' if len(stuck) > 1 else 'is'} stuck or slow."
+    elif _waits_for_another_job(reports):
+        headline = "The job waits for a cache that another process has locked."
     else:
-        headline = "Every rank waits, for a collective or a lock. The network or a device may have failed."
+        headline = "Every rank waits for a collective. The network or a device may have failed."
     by_stack: dict[str, list[int]] = {}
     for rank, found in (stuck if stuck or mute else answers).items():
         by_stack.setdefault(found.stack, []).append(rank)
     rarest = sorted(by_stack.items(), key=lambda item: len(item[1]))[:_SHOWN_STACKS]
-    return "\n".join([headline, *(f"The stack of {_named(ranks)}, {stack}" for stack, ranks in rarest)]), bool(stuck)
+    return "\n".join([headline, *(f"The stack of {_named(ranks)}, {stack}" for stack, ranks in rarest)])
 
 
 def _named(ranks: list[int]) -> str:

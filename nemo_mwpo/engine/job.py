@@ -80,7 +80,7 @@ def _may_split_layers(settings: Settings) -> bool:
     """Whether the layout, which is planned only once the devices are running, can have tensor or context ranks."""
     parallel = settings.parallel
     is_unsplit = parallel.tensor == 1 and parallel.context == 1
-    return not (is_unsplit or parallel.shard_weights or settings.model.implementation == "transformers")
+    return not (is_unsplit or parallel.asks_for_sharding or settings.model.implementation == "transformers")
 
 
 @keeping_hub_answers()

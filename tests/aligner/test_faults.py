@@ -1,6 +1,7 @@
 """What clusters do to jobs."""
 
 import signal
+from functools import partial
 
 from nemo_mwpo.runs.resume.lock import lock
 from tests.aligner import entry
@@ -11,7 +12,10 @@ from tests.support import jobs, nodes, spy
 
 @nodes.needs_namespaces
 def test_two_nodes(job, llama):
-    nodes.torchrun(job.folder, "aligner", *job.arguments("method=mwpo", f"method.beta={BETA}", TP, *SGD)).succeeded()
+    arguments = job.arguments("method=mwpo", f"method.beta={BETA}", TP, *SGD)
+    nodes.spawn(
+        job.folder, partial(nodes.pytorchjob, processes=2), "-m", "nemo_mwpo", "aligner", *arguments
+    ).succeeded()
     job.assert_matches_plain(llama, "mwpo")
 
 

@@ -184,6 +184,12 @@ def test_a_rank_that_falls_silent_ends_the_job(job):
     job.run("parallel.timeout=5", ranks=2, function=frozen).refused("Rank 1 has been silent for 5 seconds")
 
 
+def test_a_rank_whose_disk_never_answers_is_named_and_ends_the_job(job):
+    outcome = job.run(*RUN, "parallel.timeout=4", ranks=2, function=partial(on_a_slow_disk, 1000, False))
+    outcome.refused("Rank 1 is stuck", "checkpoint_0:", "in write_checkpoint", "in late")
+    assert "Rank 1 is stuck" in outcome.output.partition("error: ")[0]
+
+
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_no_process_is_left_behind(job, victim):
     def kill(launchers):
@@ -216,5 +222,8 @@ def test_two_jobs_can_share_their_stored_scores(job, whole, tmp_path):
 
 @nodes.needs_namespaces
 def test_two_nodes(job):
-    nodes.torchrun(job.folder, "train", *job.arguments("method=hypo", "parallel.tensor=2", *GRADIENT_RUN)).succeeded()
+    arguments = job.arguments("method=hypo", "parallel.tensor=2", *GRADIENT_RUN)
+    outcome = nodes.spawn(job.folder, partial(nodes.trainjob, processes=2), "-m", "nemo_mwpo", "train", *arguments)
+    assert len(list(job.output.glob("checkpoints/step-000002/rank-*"))) == 4, outcome.output
+    outcome.succeeded()
     job.assert_matches_plain("hypo")

@@ -18,8 +18,8 @@ def start_ranks(trainer: DictConfig) -> int:
     is_open = trainer.devices in (None, -1, "auto")
     per_node, nodes = default_ranks(available, not is_open)
     if is_open:
-        is_launched = started_ranks() or started_nodes()
-        trainer.devices = per_node if is_launched or trainer.devices else 1
+        is_alone = not (started_ranks() or started_nodes())
+        trainer.devices = 1 if is_alone and trainer.devices is None else per_node
     if trainer.num_nodes is None:
         trainer.num_nodes = nodes
     devices = len(trainer.devices) if isinstance(trainer.devices, ListConfig) else trainer.devices

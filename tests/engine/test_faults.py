@@ -150,6 +150,10 @@ def dawdle(_):
     time.sleep(7)
 
 
+def hang(_):
+    time.sleep(1000)
+
+
 def poison(optimizer):
     norm = next(parameter for _, parameter in optimizer.policy.weights() if parameter.dim() == 1)
     norm.register_hook(lambda gradient: gradient * torch.inf)
@@ -188,6 +192,12 @@ def test_a_rank_whose_disk_never_answers_is_named_and_ends_the_job(job):
     outcome = job.run(*RUN, "parallel.timeout=4", ranks=2, function=partial(on_a_slow_disk, 1000, False))
     outcome.refused("Rank 1 is stuck", "checkpoint_0:", "in write_checkpoint", "in late")
     assert "Rank 1 is stuck" in outcome.output.partition("error: ")[0]
+
+
+def test_a_rank_that_others_await_in_a_step_is_named_when_their_collective_times_out(job):
+    stuck = partial(disturbed, "take_step", hang)
+    outcome = job.run("parallel.timeout=4", "parallel.pipeline=2", ranks=2, function=stuck)
+    outcome.refused("A collective has waited for 4 seconds", "Rank 1 is stuck", "in hang")
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])

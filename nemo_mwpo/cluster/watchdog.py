@@ -50,8 +50,8 @@ class Watchdog:
     def start(self) -> None:
         # It has its own connection, which no wait of the main thread can hold up.
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store = dist.TCPStore(*address, timeout=timedelta(seconds=self.timeout), wait_for_workers=False)
-        store = dist.PrefixStore(f"{key_prefix()}/watchdog", store)
+        client = dist.TCPStore(*address, timeout=timedelta(seconds=self.timeout), wait_for_workers=False)
+        store = dist.PrefixStore(f"{key_prefix()}/watchdog", client)
         self._store = dist.PrefixStore(str(store.add(f"starts/{self.rank}", 1)), store)
         self._thread.start()
 

@@ -260,7 +260,7 @@ class Settings:
 
     method: dict[str, Any] = field(default_factory=dict)  # "name", and its settings; OmegaConf has no `object`
     backend: Annotated[str, "The kind of device: cpu, cuda, ascend, or auto to detect it"] = "auto"
-    devices: Annotated[int | None, "Processes per node. If null, torchrun's, srun's, all accelerators, or 1."] = None
+    devices: Annotated[int | None, "Processes per node. If null, the launcher's, all accelerators, or 1."] = None
     device: Annotated[str | None, f"The device to plan for: {', '.join(DEVICE_MODELS)}. If null, detected."] = None
     device_memory: Annotated[str | None, "The memory to plan for in each rank, as in 80GB. If null, detected."] = None
     output_dir: Annotated[str | None, "The run's folder. If null, in outputs/: METHOD, sweep or evaluate."] = None

@@ -37,9 +37,15 @@ class DeviceRates:
     def with_speed_of(self, flops: float) -> "DeviceRates":
         """Returns the rates of a device that is faster or slower in all things alike, and so ranks layouts alike."""
         factor = flops / self.flops
-        bandwidths = {name: factor * value for name, value in vars(self).items() if name.endswith("bandwidth")}
-        seconds = {"latency": self.latency / factor, "layer_seconds": self.layer_seconds / factor}
-        return replace(self, flops=flops, **bandwidths, **seconds)
+        return replace(
+            self,
+            flops=flops,
+            memory_bandwidth=factor * self.memory_bandwidth,
+            link_bandwidth=factor * self.link_bandwidth,
+            network_bandwidth=factor * self.network_bandwidth,
+            latency=self.latency / factor,
+            layer_seconds=self.layer_seconds / factor,
+        )
 
 
 class DeviceModel(NamedTuple):

@@ -88,9 +88,9 @@ def planned_search(settings: Settings, machine: Machine) -> LayoutSearch:
         say(f"{split.capitalize()} data: {pairs.require_pairs().account()}.")
     search = layout_search(settings, machine, model, reference, data, trains=True)
     if isinstance(search.workload, AssumedWorkload):
-        pairs = "pairs" if settings.train.max_steps else f"{ASSUMED_PAIRS:,} pairs"
+        assumed = "pairs" if settings.train.max_steps else f"{ASSUMED_PAIRS:,} pairs"
         say(
-            f"Without data.train, this assumes {pairs} with {search.workload.length:,} tokens in a prompt and one "
+            f"Without data.train, this assumes {assumed} with {search.workload.length:,} tokens in a prompt and one "
             "response, half of them the prompt's. data.max_length sets another length."
         )
     return search

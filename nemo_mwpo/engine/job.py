@@ -1,6 +1,5 @@
 """Starts a job of ``train`` or ``evaluate``: its ranks, output folder, inputs, layout and process groups."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace

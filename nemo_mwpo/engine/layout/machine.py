@@ -35,7 +35,7 @@ def planned_machine(settings: Settings, nodes: int) -> Machine:
     devices = settings.devices or (backend and backend.device_count()) or 1
     if devices * nodes > _MAX_RANKS:
         raise UserError(f"devices × nodes is {devices * nodes:,}, and may be at most {_MAX_RANKS:,}.")
-    memory = memory or (backend and backend.memory(devices))
+    memory = memory or (backend.memory(devices) if backend else None)
     if not memory:
         raise UserError(
             f"This machine has no device for backend={name}. Give device_memory, as in 80GB, or one of "

@@ -50,7 +50,7 @@ def _scored_tokens(tree: Tree) -> int:
     for number, shared in zip(tree.order, tree.shared, strict=True):
         example = tree.examples[number // 2]
         unshared = responses(example)[number % 2][max(0, shared + 1 - len(example.prompt)) :]
-        count += np.count_nonzero(unshared >= 0)
+        count += int(np.count_nonzero(unshared >= 0))
     return count
 
 

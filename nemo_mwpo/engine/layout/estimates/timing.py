@@ -3,7 +3,7 @@
 benchmarks/step_time.py compares it with a CPU's. In the formulas, 4 is the size of a float32.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from nemo_mwpo.engine.layout.estimates import traffic
@@ -46,7 +46,7 @@ def _stage_time(setup: Setup, stage: Stage, training: Training | None) -> StepTi
     machine, split, batches = setup.machine, setup.split, setup.batches
     weights = WeightMemory(stage, split, setup.itemsize)
     compute = _compute_seconds(setup, weights, training)
-    parts: dict[str, float] = Counter({COMPUTE: compute})  # type: ignore[arg-type]
+    parts: dict[str, float] = defaultdict(float, {COMPUTE: compute})
 
     def beside(seconds: float, computing: float) -> float:
         """Returns what collectives add beside ``computing`` seconds of work. On a CPU, they take its cores."""

@@ -3,6 +3,7 @@
 import functools
 import time
 from dataclasses import dataclass, replace
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -89,14 +90,16 @@ def cpu_rates(dtype: torch.dtype, share: float) -> DeviceRates:
 
     Only the matmul rate is measured. The others keep the proportions that benchmarks/step_time.py finds on an EPYC.
     """
+    # Threads share a matmul well, but not the smaller operations.
+    thread_efficiency = max(1, share * torch.get_num_threads()) ** -0.5
     one_core = DeviceRates(
         flops=(415 if dtype.itemsize < 4 else 110) * _GIGA,
         memory_bandwidth=20 * _GIGA,
         link_bandwidth=1 * _GIGA,
         network_bandwidth=1 * _GIGA,
         matmul_efficiency=0.9,
-        attention_efficiency=0.2,
-        bandwidth_efficiency=1,
+        attention_efficiency=0.2 * thread_efficiency,
+        bandwidth_efficiency=thread_efficiency,
         activation_passes=12,
         logit_bytes=40,
         latency=200e-6,
@@ -110,8 +113,8 @@ def _measured_flops(dtype: torch.dtype) -> float:
     rows, size = 512, 1024
     left, right = torch.ones(rows, size, dtype=dtype), torch.ones(size, size, dtype=dtype)
     seconds = []
-    for _ in range(5):
+    for _ in range(15):
         started = time.perf_counter()
         left @ right.T
         seconds.append(time.perf_counter() - started)
-    return 2 * rows * size * size / min(seconds)
+    return 2 * rows * size * size / median(seconds)

@@ -5,6 +5,7 @@ benchmarks/step_time.py compares it with a CPU's. In the formulas, 4 is the size
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from nemo_mwpo.engine.layout.estimates import traffic
 from nemo_mwpo.engine.layout.estimates.activations import Activations
@@ -37,43 +38,63 @@ class StepTime:
 
 def step_time(setup: Setup, model: ModelSize, training: Training | None) -> StepTime:
     """Returns the time of a training step or, without ``training``, of scoring a step's pairs."""
-    times = (_stage_time(setup, stage, training) for stage in setup.stages(model))
+    stages = setup.stages(model)
+    passes = [_passes_time(setup, stage, training) for stage in stages]
+    times = []
+    for stage, own in zip(stages, passes, strict=True):  # Any may be the slowest, for which the others then wait.
+        others = [other for other in passes if other is not own] or [own]
+        parts = own.parts | {"pipeline bubble": _bubble_seconds(setup, fmean(other.total for other in others))}
+        times.append(StepTime(parts | (_update_time(setup, stage, training, own).parts if training else {})))
     return max(times, key=lambda time: time.total)
 
 
-def _stage_time(setup: Setup, stage: Stage, training: Training | None) -> StepTime:
-    """Returns the step's time if ``stage`` is the slowest, for which the others then wait."""
-    machine, split, batches = setup.machine, setup.split, setup.batches
-    weights = WeightMemory(stage, split, setup.itemsize)
+def _passes_time(setup: Setup, stage: Stage, training: Training | None) -> StepTime:
+    """Returns the time of a stage's forward and backward passes, with their collectives."""
+    machine = setup.machine
+    weights = WeightMemory(stage, setup.split, setup.itemsize)
     compute = _compute_seconds(setup, weights, training)
     parts: dict[str, float] = defaultdict(float, {COMPUTE: compute})
-
-    def beside(seconds: float, computing: float) -> float:
-        """Returns what collectives add beside ``computing`` seconds of work. On a CPU, they take its cores."""
-        return seconds if machine.profile.is_host else max(_OVERLAP_COST * seconds, seconds - computing)
-
     for transfer in traffic.activation_transfers(setup, stage, training):
         seconds = transfer.seconds(machine)
         if transfer.pattern == traffic.ALL_TO_ALL:
             parts[ALL_TO_ALL] += seconds * setup.expert_imbalance(stage.model)
         elif transfer.pattern == traffic.MESSAGE:
-            parts["pipeline messages"] += beside(seconds, compute) if split.chunks > 1 else seconds
+            parts["pipeline messages"] += _overlapped(setup, seconds, compute) if setup.split.chunks > 1 else seconds
         else:
             parts[f"{transfer.group.name} collectives"] += seconds
     for transfer in traffic.shard_transfers(setup, weights, training):
-        parts["FSDP collectives"] += beside(transfer.seconds(machine), compute)
+        parts["FSDP collectives"] += _overlapped(setup, transfer.seconds(machine), compute)
     # The host runs ahead of an accelerator, except where it waits for the experts' token counts.
     launches = _launch_seconds(setup, stage, training)
     parts["launches"] = launches if machine.profile.is_host else max(0, launches - sum(parts.values()))
-
-    longest = sum(parts.values()) * max(batches.usual_longest / batches.work.tokens, 1 / batches.number)
-    parts["pipeline bubble"] = (split.pipeline - 1) / split.chunks * min(longest, sum(parts.values()))
-    if training:
-        seconds = sum(transfer.seconds(machine) for transfer in traffic.gradient_transfers(setup, weights, training))
-        # Megatron's DDP overlaps them with the first forward and the last backward pass of a native model.
-        parts["gradients"] = beside(seconds, 0 if stage.model.is_shardable else compute / batches.number)
-        parts["update"] = _update_seconds(setup, weights, training)
     return StepTime(dict(parts))
+
+
+def _bubble_seconds(setup: Setup, of_another_stage: float) -> float:
+    """Returns the time in which the longest micro-batch passes through one chunk of each other stage."""
+    split, batches = setup.split, setup.batches
+    longest = min(1, max(batches.usual_longest / batches.work.tokens, 1 / batches.number))
+    return (split.pipeline - 1) / split.chunks * longest * of_another_stage
+
+
+def _update_time(setup: Setup, stage: Stage, training: Training, passes: StepTime) -> StepTime:
+    """Returns the time of what comes once a step: the gradients' reduction, AdamW and the weights' all-gather."""
+    machine, split = setup.machine, setup.split
+    weights = WeightMemory(stage, split, setup.itemsize)
+    seconds = sum(transfer.seconds(machine) for transfer in traffic.gradient_transfers(setup, weights, training))
+    # Megatron's DDP overlaps them with the first forward and the last backward pass of a native model.
+    computing = 0 if stage.model.is_shardable else passes.parts[COMPUTE] / setup.batches.number
+
+    dense, experts = weights.trained(training.lora_rank)
+    is_sharded = setup.is_sharded(stage.model) and not training.lora_rank
+    updated = dense / split.shards if is_sharded else dense / setup.replicas + experts / setup.expert_replicas
+    update = _UPDATE_BYTES * updated / machine.rates.memory_bandwidth / machine.rates.bandwidth_efficiency
+    return StepTime({"gradients": _overlapped(setup, seconds, computing), "update": update})
+
+
+def _overlapped(setup: Setup, seconds: float, computing: float) -> float:
+    """Returns what collectives add beside ``computing`` seconds of work. On a CPU, they take its cores."""
+    return seconds if setup.machine.profile.is_host else max(_OVERLAP_COST * seconds, seconds - computing)
 
 
 def executed_flops(setup: Setup, stage: Stage, training: Training | None) -> Flops:
@@ -126,11 +147,3 @@ def _launch_seconds(setup: Setup, stage: Stage, training: Training | None) -> fl
     layers = len(stage.layers) * (_EXPERT_LAYER_LAUNCHES if stage.total.dispatched else 1)
     launches = setup.rounded(setup.batches.number) * layers * _passes(setup, stage, training)
     return launches * setup.machine.rates.layer_seconds
-
-
-def _update_seconds(setup: Setup, weights: WeightMemory, training: Training) -> float:
-    rates = setup.machine.rates
-    dense, experts = weights.trained(training.lora_rank)
-    is_sharded = setup.is_sharded(weights.stage.model) and not training.lora_rank
-    updated = dense / setup.split.shards if is_sharded else dense / setup.replicas + experts / setup.expert_replicas
-    return _UPDATE_BYTES * updated / rates.memory_bandwidth / rates.bandwidth_efficiency

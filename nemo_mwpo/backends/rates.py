@@ -1,9 +1,8 @@
 """The speeds of devices and of the links between them, from which the planner estimates time and a run its MFU."""
 
 import functools
-import time
+import timeit
 from dataclasses import dataclass, replace
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -90,31 +89,31 @@ def cpu_rates(dtype: torch.dtype, share: float) -> DeviceRates:
 
     Only the matmul rate is measured. The others keep the proportions that benchmarks/step_time.py finds on an EPYC.
     """
-    # Threads share a matmul well, but not the smaller operations.
-    thread_efficiency = max(1, share * torch.get_num_threads()) ** -0.5
+    threads = share * torch.get_num_threads()
+    thread_efficiency = max(1, threads) ** -0.5  # Threads share a matmul well, but not the smaller operations.
     one_core = DeviceRates(
         flops=(415 if dtype.itemsize < 4 else 110) * _GIGA,
         memory_bandwidth=20 * _GIGA,
         link_bandwidth=1 * _GIGA,
         network_bandwidth=1 * _GIGA,
-        matmul_efficiency=0.9,
+        matmul_efficiency=0.85,
         attention_efficiency=0.2 * thread_efficiency,
         bandwidth_efficiency=thread_efficiency,
         activation_passes=12,
-        logit_bytes=40,
+        logit_bytes=100,
         latency=200e-6,
         layer_seconds=2e-3,
     )
-    return one_core.with_speed_of(share * _measured_flops(dtype))
+    return one_core.with_speed_of(threads * _flops_of_one_thread(dtype))
 
 
 @functools.cache
-def _measured_flops(dtype: torch.dtype) -> float:
-    rows, size = 512, 1024
+def _flops_of_one_thread(dtype: torch.dtype) -> float:
+    """Measures a matmul. With several threads, so short a trial would time how fast the idle cores wake up."""
+    rows, size = 256, 1024
     left, right = torch.ones(rows, size, dtype=dtype), torch.ones(size, size, dtype=dtype)
-    seconds = []
-    for _ in range(15):
-        started = time.perf_counter()
-        left @ right.T
-        seconds.append(time.perf_counter() - started)
-    return 2 * rows * size * size / median(seconds)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds = min(timeit.repeat(lambda: left @ right.T, repeat=8, number=1))
+    torch.set_num_threads(threads)
+    return 2 * rows * size * size / seconds

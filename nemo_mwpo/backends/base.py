@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import ClassVar, NamedTuple
@@ -15,6 +16,8 @@ from torch import Tensor
 from nemo_mwpo.backends.kernels.blocked_attention import BlockedAttention
 from nemo_mwpo.backends.kernels.elementwise import RMSNorm
 from nemo_mwpo.backends.kernels.gathered_attention import Kernel, attend_by_segment, attend_to_copies
+from nemo_mwpo.backends.kernels.recurrence.chunked_scan import chunked_scan
+from nemo_mwpo.backends.kernels.recurrence.scan import ScanInputs, ScanKernel
 from nemo_mwpo.backends.kernels.segments import Segments
 from nemo_mwpo.backends.rates import DeviceRates, accelerator_rates
 from nemo_mwpo.backends.stopwatch import Event, HostEvent
@@ -44,6 +47,7 @@ class DeviceProfile:
     micro_batches: MicroBatchSizes
     head_tile: int  # See `Backend`.
     kept_logits: int  # See `Backend`.
+    scan_block: int  # See `Backend`.
     is_host: bool = False  # Whether the device's memory is host memory, which loading and exporting use too.
     has_bf16_matmul: bool = True
 
@@ -67,6 +71,8 @@ class Backend(ABC):
     kept_logits: ClassVar[int] = 2 << 30
     # The number of queries that attention takes at a time when it has no fused kernel.
     attention_block: ClassVar[int] = 256
+    # The number of tokens that a recurrent layer's convolution takes at a time, and its scan without a fused kernel.
+    scan_block: ClassVar[int] = 2048
     # The tokens of a micro-batch, and of an expert, are padded to a multiple of this. It is for devices that compile
     # each new shape of a matmul.
     row_multiple: ClassVar[int] = 1
@@ -183,6 +189,10 @@ class Backend(ABC):
             return attend_by_segment
         return None
 
+    def scan_kernel(self, inputs: ScanInputs, is_delta: bool) -> ScanKernel:
+        """Returns the kernel for a recurrent layer's scan of ``inputs``."""
+        return partial(chunked_scan, block=self.scan_block)
+
 
 class Accelerator(Backend):
     """A backend whose devices have their own memory and an API like ``torch.cuda``."""
@@ -237,6 +247,7 @@ class Accelerator(Backend):
             micro_batches=cls.micro_batches,
             head_tile=cls.head_tile,
             kept_logits=cls.kept_logits,
+            scan_block=cls.scan_block,
         )
 
     def memory(self, ranks: int) -> int:

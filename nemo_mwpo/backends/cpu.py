@@ -31,6 +31,7 @@ class CPU(Backend):
     head_tile = 1 << 20
     kept_logits = 128 << 20
     attention_block = 128
+    scan_block = 128
     row_multiple = 32
     has_autocast = False
     device = torch.device("cpu")
@@ -43,6 +44,7 @@ class CPU(Backend):
             micro_batches=cls.micro_batches,
             head_tile=cls.head_tile,
             kept_logits=cls.kept_logits,
+            scan_block=cls.scan_block,
             is_host=True,
             has_bf16_matmul=_has_bf16_matmul(),
         )

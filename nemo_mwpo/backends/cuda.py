@@ -2,6 +2,7 @@
 
 import functools
 import os
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from nemo_mwpo.backends.base import Accelerator
 from nemo_mwpo.backends.cuda_flash import flash_attention
+from nemo_mwpo.backends.cuda_scan import fla_scan
 from nemo_mwpo.backends.kernels import grouped_matmul
 from nemo_mwpo.backends.kernels.attention_check import TEST_SEGMENTS, AttentionSpec, matches_blocked
 from nemo_mwpo.backends.kernels.fusion import compiles_on, start_compiling
 from nemo_mwpo.backends.kernels.gathered_attention import Kernel
+from nemo_mwpo.backends.kernels.recurrence.scan import ScanInputs, ScanKernel
+from nemo_mwpo.backends.kernels.recurrence.scan_check import ScanSpec, matches_chunked
 from nemo_mwpo.backends.kernels.segments import Segments
 from nemo_mwpo.backends.kernels.self_check import agree, passes_check
 from nemo_mwpo.backends.kernels.upload import upload
@@ -94,6 +98,22 @@ class CUDA(Accelerator):
             if flex is not None and flex.compiled.is_on:
                 return flex
         return super().attention_kernel(query, key, value, segments, sinks)
+
+    def scan_kernel(self, inputs: ScanInputs, is_delta: bool) -> ScanKernel:
+        """Prefers flash-linear-attention, except in float32, where Triton's matmuls would round to TF32."""
+        if inputs.value.dtype == torch.bfloat16 and _fla_is_right(ScanSpec.of(inputs, is_delta)):
+            return fla_scan
+        return super().scan_kernel(inputs, is_delta)
+
+
+@functools.cache
+def _fla_is_right(spec: ScanSpec) -> bool:
+    def check() -> bool:
+        if not find_spec("fla"):
+            raise ImportError('Run `pip install ".[recurrent]"` for its kernels.')
+        return matches_chunked(fla_scan, spec)
+
+    return passes_check("recurrent layers", check)
 
 
 @functools.cache

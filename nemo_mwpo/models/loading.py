@@ -10,9 +10,10 @@ from nemo_mwpo.models.hf.model import TransformersModel
 from nemo_mwpo.models.hub.files import ADAPTER_CONFIG
 from nemo_mwpo.models.hub.tokenizer_files import read_json
 from nemo_mwpo.models.lora import peft_files
-from nemo_mwpo.models.native.architecture import NotNative
 from nemo_mwpo.models.native.families import FAMILIES
+from nemo_mwpo.models.native.features import NotNative
 from nemo_mwpo.models.native.model import NativeModel
+from nemo_mwpo.models.native.multimodal import MULTIMODAL
 from nemo_mwpo.models.source import TRANSFORMERS, ModelSource
 from nemo_mwpo.revisions import at_revision
 
@@ -33,7 +34,14 @@ def open_model(name: str, implementation: str, trust_remote_code: bool) -> tuple
         model, reason = _choose(NativeModel(base, trust_remote_code), implementation)
     except UserError as error:
         raise UserError(f"The adapter {name} is for the model that its {ADAPTER_CONFIG} names: {error}") from error
-    return model.with_peft_adapter(files, config), f"an adapter of {base}; {reason}"
+    try:
+        adapted = model.with_peft_adapter(files, config)
+    except UserError:
+        if implementation != "auto" or not (isinstance(model, NativeModel) and model.stated.multimodal):
+            raise
+        adapted = TransformersModel(base, trust_remote_code).with_peft_adapter(files, config)
+        reason = "it changes more than the text model"
+    return adapted, f"an adapter of {base}; {reason}"
 
 
 def open_transformers_model(name: str, trust_remote_code: bool) -> TransformersModel:
@@ -72,7 +80,7 @@ def _choose(model: NativeModel, implementation: str) -> tuple[ModelSource, str]:
 
 def _why_not_native(model: NativeModel, error: UserError) -> str:
     model_type = model.config.get("model_type")
-    if model_type in FAMILIES:
+    if model_type in FAMILIES or model_type in MULTIMODAL:
         reason = str(error).removeprefix(f"{model.name}: ").rstrip(".")
     else:
         reason = f"{model_type} is not a native family"

@@ -21,9 +21,11 @@ class SplitLimits:
 
     layers: int
     tensor: Mapping[str, int]  # what tensor parallelism must divide, by its name in an error message
-    kv_heads: int  # Tensor parallelism must divide them, or be a multiple of them. A rank computes with at least one.
+    # For each kind of attention layer. Tensor parallelism must divide them, or be a multiple of them.
+    kv_heads: Sequence[int]
     experts: int | None  # in each MoE layer
     expert_units: int | None  # in each expert, which ``parallel.expert_tensor`` must divide
+    recurrent_groups: int | None  # Tensor and context parallelism together must divide them.
 
 
 @dataclass
@@ -41,12 +43,15 @@ class LayerSize:
     queries: float = 0  # elements in a token's queries
     keys: float = 0  # elements in its keys and values, which context parallelism all-gathers
     kv_head: float = 0  # those of one key-value head
+    state: float = 0  # elements in a recurrence's state, for one sequence
     # For the estimate of time
     multiplied: float = 0  # the parameters that a token is multiplied with, outside the routed experts
     multiplied_in_experts: float = 0
     attention: Counter[int | None] = field(default_factory=Counter)  # elements multiplied for each key, by window
+    scanned: float = 0  # multiplications with a recurrence's state, for each token
+    exchanged: float = 0  # elements that context parallelism sends to a recurrence's heads, and back
     dispatched: float = 0  # elements that a token sends to its experts
-    tensor_blocks: int = 0  # attention and MLPs, each of which enters and leaves the tensor-parallel region
+    tensor_blocks: int = 0  # mixers and MLPs, each of which enters and leaves the tensor-parallel region
 
     def keys_on_a_rank(self, tensor: int) -> float:
         """Returns a tensor-parallel rank's share of `keys`. It has at least one whole head."""

@@ -22,7 +22,7 @@ class Kind(Enum):
 
     VOCABULARY = auto()  # split by rows, after padding to a multiple of the ranks
     # Each key-value head's queries, key and value, then the next head's; split by those heads. Ranks that share such a
-    # head each have their part of its queries, of its key and of its value.
+    # head each have their part of its queries, of its key and of its value. A recurrence's groups are split so too.
     QKV = auto()
     COLUMN_PARALLEL = auto()  # a rank's rows of the first part, such as the gate, then its rows of the next
     ROW_PARALLEL = auto()  # split by columns, since torch stores the transpose
@@ -37,7 +37,7 @@ class Weight:
     layer: int | None
     kind: Kind
     parts: Mapping[str, Shape]  # the Hugging Face tensors that it fuses, with each projection and expert separate
-    groups: int = 1  # key-value heads
+    groups: int = 1  # key-value heads, or groups of recurrent heads
 
     @property
     def name(self) -> str:

@@ -20,7 +20,8 @@ from nemo_mwpo.engine.megatron_setup import set_up_megatron
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.hub.files import ModelFiles
 from nemo_mwpo.models.native.model import NativeModel
-from nemo_mwpo.models.native.weights import routing_bias_name
+from nemo_mwpo.models.native.tensor_map import TensorMap
+from nemo_mwpo.models.native.weights import constants_of
 from scripts.simulation import device
 from scripts.simulation.recorder import Recorder
 from scripts.simulation.trace import Trace
@@ -103,8 +104,9 @@ def _leave_out_weights() -> None:
         shapes = {location.name: location.shape for location in model.loaded_locations.values()}
         if model.stated.tied:
             del shapes["lm_head.weight"]
-        if experts := model.stated.experts:
-            shapes |= {routing_bias_name(layer): (experts.count,) for layer in experts.layers if experts.groups}
+        names = TensorMap(model.stated)
+        for layer in range(model.stated.layers):
+            shapes |= {names.loaded_name(name): shape for name, shape in constants_of(model.stated, layer).values()}
         return {name: _Stored(shape) for name, shape in shapes.items()}
 
     build = PackGPT.__init__

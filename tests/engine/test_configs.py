@@ -6,8 +6,9 @@ from contextlib import suppress
 import pytest
 from transformers import AutoConfig
 
-from nemo_mwpo.models.native.architecture import Architecture, NotNative
+from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.families import FAMILIES
+from nemo_mwpo.models.native.features import NotNative
 from tests.support import families
 
 SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 32, "max_position_embeddings": 128}
@@ -25,7 +26,9 @@ def test_defaults_and_spellings(family):
     if family == "phi3":
         typed["num_attention_heads"] = 8
     saved = json.loads(AutoConfig.for_model(**json.loads(json.dumps(typed))).to_json_string(False))
-    exported = Architecture.from_config(saved).to_config(saved)
+    model = Architecture.from_config(saved)
+    exported = model.to_config(saved) if model.is_for_transformers_4 else saved
+    assert Architecture.from_config(typed) == model
     assert as_transformers_reads(exported) == Architecture.from_config(exported) == Architecture.from_config(saved)
     wrong, compared = {}, 0
     for whole in (saved, exported, {key: x for key, x in exported.items() if key != "layer_types"}):

@@ -28,6 +28,16 @@ LAYOUTS = {
     "qwen3_moe": (2, ["parallel.context=2", "parallel.expert=2", "train.recompute=true"]),
     "deepseek_v3": (8, [*SPLIT, "parallel.pipeline=2", "parallel.expert=2"]),
     "gpt_oss": (4, ["parallel.tensor=2", "parallel.expert=2", "parallel.expert_tensor=2"]),
+    "qwen3_5_text": (4, [*SPLIT, "parallel.context=2"]),
+    "qwen3_5_moe_text": (4, ["parallel.tensor=2", "parallel.pipeline=2", "parallel.expert=2", "train.recompute=true"]),
+    "qwen3_next": (4, ["parallel.tensor=4"]),
+    "nemotron_h": (8, [*SPLIT, "parallel.context=2", "parallel.pipeline=2", "parallel.expert=2"]),
+    "gemma4_text": (4, [*SPLIT, "parallel.context=2", "parallel.expert=2"]),
+    "gemma4_unified_text": (2, ["parallel.pipeline=2"]),
+    "glm4_moe": (2, ["parallel.tensor=2", "parallel.expert=2"]),
+    "olmo3": (2, SPLIT),
+    "ministral3": (2, ["parallel.context=2"]),
+    "minimax_m2": (2, [*SPLIT, "parallel.expert=2"]),
 }
 
 

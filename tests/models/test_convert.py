@@ -14,7 +14,7 @@ from transformers.utils.sentencepiece_model_pb2_new import ModelProto
 from nemo_mwpo import UserError
 from nemo_mwpo.models.export import write_model
 from nemo_mwpo.models.native.model import NativeModel
-from nemo_mwpo.models.native.tensor_map import as_stored, stored_locations
+from nemo_mwpo.models.native.tensor_map import TensorMap, as_stored
 from nemo_mwpo.models.nemo.archive import CONFIG
 from nemo_mwpo.models.nemo.convert import convert
 from tests.support import families, plain, tiny
@@ -74,13 +74,13 @@ def test_a_round_trip_changes_nothing(tmp_path, name):
 def test_stacked_experts_come_back_stacked(tmp_path):
     source = save_convertible(tmp_path / "source", "mixtral")
     model, tensors = NativeModel(str(source)).architecture, load_file(source / "model.safetensors")
-    parts = [(part, tensors[location.name]) for part, location in stored_locations(model).items()]
+    parts = [(part, tensors[location.name]) for part, location in TensorMap(model).stored_locations().items()]
     names = [
         f"model.layers.{n}.mlp.{x}"
         for n in (0, 1)
         for x in ("experts.gate_up_proj", "experts.down_proj", "gate.weight")
     ]
-    stacked = dict(as_stored(parts, stored_locations(model, names)))
+    stacked = dict(as_stored(parts, TensorMap(model, names).stored_locations()))
     assert stacked.keys() >= set(names)
     save_file(stacked, source / "model.safetensors")
     assert_same_tensors(round_trip(source, tmp_path), source)

@@ -56,7 +56,7 @@ class GatedActivation(torch.autograd.Function):
     """Computes activation(gate) · up, ``[..., size]``, from the concatenated ``[..., 2 × size]`` gate and up.
 
     The activation is "silu" or "gelu_tanh". With ``clamp`` the result is gate · sigmoid(alpha · gate) · (up + 1),
-    where the gate is first clamped from above and up from both sides.
+    where the gate is first clamped from above and up from both sides. "relu2" has no gate, and gives ReLU(up)².
     """
 
     @staticmethod
@@ -117,6 +117,8 @@ def weighted_backward(
 
 
 def _gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor:
+    if activation == "relu2":
+        return gate_up.relu().square_()
     gate, up = gate_up.chunk(2, -1)
     if clamp:
         _, limit = clamp
@@ -125,6 +127,8 @@ def _gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor:
 
 
 def _gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str, clamp: Clamp) -> Tensor:
+    if activation == "relu2":
+        return gate_up.relu().mul_(grad_output).mul_(2)
     gate, up = gate_up.chunk(2, -1)
     if clamp:
         alpha, limit = clamp

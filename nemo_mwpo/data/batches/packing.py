@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_mwpo.backends import Segments
+from nemo_mwpo.backends.kernels.recurrence.edges import Edges
 from nemo_mwpo.data.batches.context_split import ContextSplit
 from nemo_mwpo.data.batches.tree import Tree, responses
 from nemo_mwpo.data.tokens.pairs import Example
@@ -32,10 +33,17 @@ class Pack:
     query_lengths: list[int]
     key_lengths: list[int]
     key_index: np.ndarray
+    # Both are [all ranks' tokens], branch after branch.
+    previous: np.ndarray  # the number of the token before it in its sequence, or -1
+    gathered_places: np.ndarray  # its place among all ranks' tokens, rank by rank
 
     def segments(self) -> Segments:
         """Returns the pack's attention pattern, as the attention kernels take it."""
         return Segments(self.query_lengths, self.key_lengths, key_index=self.key_index)
+
+    def edges(self) -> Edges:
+        """Returns the whole tree, as recurrent layers take it."""
+        return Edges.of_tree(self.previous, self.gathered_places)
 
 
 def labels_of(response: np.ndarray) -> np.ndarray:
@@ -73,6 +81,7 @@ def build_pack(tree: Tree, length: int | None = None, rank: int = 0, ranks: int 
     length = tree.tokens if length is None else length
     tokens, sequence_lengths, uses, branches = np.zeros((4, length), "i8")
     paths: list[np.ndarray] = []  # for each branch, the places in the pack of its whole sequence
+    previous = np.arange(length) - 1
     path = np.arange(0)
     end = 0
     for inputs, shared in zip(tree.inputs, tree.shared, strict=True):
@@ -81,9 +90,11 @@ def build_pack(tree: Tree, length: int | None = None, rank: int = 0, ranks: int 
         tokens[start:end] = inputs[shared:]
         sequence_lengths[start:end] = len(inputs) + 1
         branches[start:end] = len(paths)
+        previous[start:end][:1] = path[shared - 1] if shared else -1
         path = np.r_[path[:shared], start:end]
         paths.append(path)
     branches[end:] = len(paths)
+    previous[end:][:1] = -1
     paths.append(np.arange(end, length))  # The padding attends only to itself.
     positions = tree.positions(length)
     key_counts = 1 + np.r_[positions[:end], : length - end]
@@ -126,4 +137,6 @@ def build_pack(tree: Tree, length: int | None = None, rank: int = 0, ranks: int 
         query_lengths=np.diff(last_queries, prepend=-1).tolist(),
         key_lengths=[len(segment) for segment in keys],
         key_index=gathered_place[np.concatenate(keys)],
+        previous=previous,
+        gathered_places=gathered_place,
     )

@@ -37,6 +37,12 @@ def saved_implementation(checkpoint: Checkpoint, role: str) -> str:
     return str(checkpoint.state["run"].get(f"{role} implementation", NATIVE))
 
 
+def roles_in_transformers(folder: RunFolder) -> list[str]:
+    """Returns which of "model" and "reference" the run in ``folder`` has in transformers, even if native by now."""
+    checkpoint = latest_checkpoint(folder.path / CHECKPOINTS)
+    return [x for x in ("model", "reference") if checkpoint and saved_implementation(checkpoint, x) != NATIVE]
+
+
 def saved_truncation(config: Json) -> str:
     """Returns ``data.truncation`` from a run's config.yaml. The first release had only keep_end, and did not say so."""
     return config.get("data", {}).get("truncation", "keep_end")

@@ -94,6 +94,9 @@ def _check_limits(name: str, model: SplitLimits, parallel: ParallelSizes) -> Non
             "expert_tensor", parallel.expert_tensor, {"units in each expert": model.expert_units}, name, fits
         )
     _check_tensor(name, model, parallel.tensor)
+    if groups := model.recurrent_groups:
+        sizes = {"groups of recurrent heads on each tensor-parallel rank": groups // parallel.tensor}
+        _check_divides("context", parallel.context, sizes, name, _divisors(groups // parallel.tensor))
     stages = parallel.pipeline * parallel.chunks
     if stages > model.layers:
         raise UserError(
@@ -104,13 +107,13 @@ def _check_limits(name: str, model: SplitLimits, parallel: ParallelSizes) -> Non
 
 
 def _check_tensor(name: str, model: SplitLimits, ranks: int) -> None:
-    def suits_the_heads(size: int) -> bool:
-        return model.kv_heads % size == 0 or size % model.kv_heads == 0
+    def unsuited_heads(size: int) -> list[int]:
+        return [heads for heads in model.kv_heads if heads % size and size % heads]
 
-    fits = [size for size in _divisors(math.gcd(*model.tensor.values())) if suits_the_heads(size)]
-    if not suits_the_heads(ranks):
+    fits = [size for size in _divisors(math.gcd(*model.tensor.values())) if not unsuited_heads(size)]
+    if heads := unsuited_heads(ranks):
         raise UserError(
-            f"parallel.tensor={ranks} neither divides the {model.kv_heads} key-value heads of {name}, nor is a "
+            f"parallel.tensor={ranks} neither divides the {heads[0]} key-value heads of {name}, nor is a "
             f"multiple of them. Choose from {_listed(fits)}."
         )
     _check_divides("tensor", ranks, model.tensor, name, fits)

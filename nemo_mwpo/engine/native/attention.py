@@ -1,34 +1,22 @@
 """Self-attention over a pack, with context parallelism: grouped-query attention and DeepSeek's MLA."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn import Identity
 
-from nemo_mwpo.backends import Segments, current_backend
-from nemo_mwpo.backends.kernels.cached_attention import KVCache
+from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.elementwise import RoPE
 from nemo_mwpo.backends.norm import Norm
 from nemo_mwpo.engine.native.linear import Linear, parallel_linear, to_tensor_parallel_region
-from nemo_mwpo.engine.native.rope import Angles
+from nemo_mwpo.engine.native.pack_params import PackParams
 from nemo_mwpo.models.native.architecture import Architecture
-from nemo_mwpo.models.native.families import FAMILIES, Latent
+from nemo_mwpo.models.native.features import KVHeads, Latent
 
 _MLA_NORM_EPSILON = 1e-6  # DeepSeek fixes it, whatever epsilon the model's other norms have.
-
-
-@dataclass(kw_only=True)
-class PackParams(PackedSeqParams):
-    """What the layers need to know of a pack. Megatron passes it to each layer, also when it recomputes one."""
-
-    segments: Segments
-    uses: Tensor  # [tokens]: how often each token counts in the expert load; see `Pack.uses`
-    angles: tuple[Angles, Angles]  # RoPE's, for full-attention layers and for sliding-window layers
-    cache: KVCache | None = None  # only in generation, where tokens are not split over the context-parallel ranks
 
 
 class _Attention(torch.nn.Module):
@@ -54,7 +42,7 @@ class _Attention(torch.nn.Module):
         cos, sin = window_angles if self.window else full_angles
         return RoPE.apply(heads, cos, sin, self.model.rope_in_pairs)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, pack: PackParams) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, pack: PackParams, gate: Tensor | None = None) -> Tensor:
         """Attends on ``[tokens, heads, head size]``, and returns the projected output, ``[tokens, 1, hidden]``."""
         group = parallel_state.get_context_parallel_group()
         if group.size() > 1 and not pack.cache:
@@ -69,6 +57,8 @@ class _Attention(torch.nn.Module):
             output = pack.cache.attend(self.layer, query, key, value, segments, self.sinks)
         else:
             output = current_backend().attend(query, key, value, segments, self.sinks)
+        if gate is not None:
+            output = output * gate.sigmoid()
         return self.linear_proj(output.flatten(1)[:, None])[0]
 
 
@@ -79,27 +69,37 @@ class GroupedQueryAttention(_Attention):
     value, which are then all-gathered. So no weight has copies whose gradients would have to be summed.
     """
 
-    def __init__(self, config: TransformerConfig, model: Architecture, layer: int) -> None:
-        super().__init__(config, model, layer, model.head_size)
-        outputs = (model.heads + 2 * model.kv_heads) * model.head_size
+    def __init__(self, config: TransformerConfig, model: Architecture, layer: int, kv_heads: KVHeads) -> None:
+        super().__init__(config, model, layer, kv_heads.size)
+        self.head_size = size = kv_heads.size
+        ranks = config.tensor_model_parallel_size
+        self.groups = max(1, kv_heads.count // ranks)  # on this rank
+        self.sharers = max(1, ranks // kv_heads.count)  # the ranks that share a group
+        queries = self.heads // self.groups * size * (2 if model.attention_gate else 1)
+        self.sizes = [queries, *[size // self.sharers] * (2 if kv_heads.has_values else 1)]  # in each group
+        outputs = sum(self.sizes) * self.groups * ranks
         self.linear_qkv = parallel_linear(config, model.hidden_size, outputs, model.has_bias("qkv"), column=True)
-        self.groups = max(1, model.kv_heads // config.tensor_model_parallel_size)  # on this rank
-        self.sharers = max(1, config.tensor_model_parallel_size // model.kv_heads)  # the ranks that share a group
-        self.q_layernorm = _qk_norm(config, model, model.heads)
-        self.k_layernorm = _qk_norm(config, model, model.kv_heads)
+        self.q_layernorm = _qk_norm(config, model, model.heads, size)
+        self.k_layernorm = _qk_norm(config, model, kv_heads.count, size)
 
     def forward(self, hidden: Tensor, pack: PackParams) -> Tensor:
         """Takes and returns ``[tokens, 1, hidden]``."""
-        head_size = self.model.head_size
-        sizes = [self.heads // self.groups * head_size, *[head_size // self.sharers] * 2]
-        query, key, value = self.linear_qkv(hidden)[0][:, 0].unflatten(1, (self.groups, -1)).split(sizes, dim=2)
-        query = self.q_layernorm(query.unflatten(2, (-1, head_size)).flatten(1, 2))
+        query, key, *values = self.linear_qkv(hidden)[0][:, 0].unflatten(1, (self.groups, -1)).split(self.sizes, dim=2)
+        value = values[0] if values else key
+        query, gate = query.unflatten(2, (self.heads // self.groups, -1)).flatten(1, 2), None
+        if self.model.attention_gate:
+            query, gate = query.chunk(2, dim=2)
         if isinstance(self.k_layernorm, _ShardedNorm):  # Its weight is sliced as the keys are.
             key, value = self._whole_heads(self.k_layernorm(key), value)
         else:
             key, value = self._whole_heads(key, value)
             key = self.k_layernorm(key)
-        return self.attend(self.apply_rope(query, pack), self.apply_rope(key, pack), value, pack)
+        if self.model.value_norm:
+            value = current_backend().rms_norm(value, value.new_ones(self.head_size), self.model.norm_epsilon)
+        query = self.apply_rope(self.q_layernorm(query), pack)
+        if pack.query_scales is not None:
+            query = query * pack.query_scales.to(query.dtype)
+        return self.attend(query, self.apply_rope(key, pack), value, pack, gate)
 
     def _whole_heads(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Returns this rank's keys and values, each ``[tokens, groups, head size]``, from its slices of them."""
@@ -113,12 +113,11 @@ class GroupedQueryAttention(_Attention):
         return key, value
 
 
-def _qk_norm(config: TransformerConfig, model: Architecture, heads: int) -> torch.nn.Module:
-    """Returns the family's norm for queries or keys: over all heads, over each head, or none."""
-    kind = FAMILIES[model.family].qk_norm
-    if kind == "whole":
-        return _ShardedNorm(config, heads * model.head_size)
-    return Norm(config, model.head_size, model.norm_epsilon) if kind else Identity()
+def _qk_norm(config: TransformerConfig, model: Architecture, heads: int, size: int) -> torch.nn.Module:
+    """Returns the model's norm for queries or keys: over all heads, over each head, or none."""
+    if model.qk_norm == "whole":
+        return _ShardedNorm(config, heads * size)
+    return Norm(config, size, model.norm_epsilon) if model.qk_norm else Identity()
 
 
 class _ShardedNorm(torch.nn.Module):

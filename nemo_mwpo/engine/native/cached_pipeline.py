@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.cached_attention import KVCache, Span
+from nemo_mwpo.backends.kernels.recurrence.state_cache import StateCache
 from nemo_mwpo.engine.native.gpt import PackGPT
 
 Pass = Sequence[Span]  # One without spans computes only padding.
@@ -33,6 +34,7 @@ class CachedPipeline:
         self.chunks = chunks
         self.config = chunks[0].config
         self.cache = KVCache(current_backend().attend)
+        self.states = StateCache()
         self.prompt_lengths = [len(prompt) for prompt in prompts]
         self.sequences: list[list[int]] = [prompt.tolist() for prompt in prompts]  # The caller appends the replies.
         self._group = parallel_state.get_pipeline_model_parallel_group()
@@ -70,7 +72,8 @@ class CachedPipeline:
             lengths[:] = self.prompt_lengths[row]
             end += stop - start
         self.cache.move_to(work.spans)
-        return work.chunk.forward_cached(self.cache, hidden, *inputs).contiguous()
+        self.states.move_to(work.spans)
+        return work.chunk.forward_cached(self.cache, self.states, hidden, *inputs).contiguous()
 
     def _empty_hidden(self, spans: Pass) -> Tensor:
         """Returns room for a pass's hidden states, padded so that the ranks of sequence parallelism have as many."""

@@ -100,12 +100,14 @@ def _allocate_cache(pipeline: CachedPipeline, longest: int, limit: int, size: in
     needed = 0
     try:
         pipeline.cache.allocate(rows, length)
+        pipeline.states.allocate(rows)
         torch.empty(working, dtype=torch.uint8, device=current_backend().device)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         pipeline.cache.allocate(0, 0)  # The collective below needs a little memory too.
-        needed = sum(layer_bytes) + working
+        pipeline.states.allocate(0)
+        needed = sum(layer_bytes) + rows * pipeline.states.row_bytes() + working
     if needed := largest(needed):
         raise CannotReply(
             f"Replies of {limit:,} tokens to prompts of up to {longest:,} need {needed / 2**30:,.1f} GiB on one device "

@@ -16,21 +16,21 @@ from torch import Tensor
 
 from nemo_mwpo.backends import Segments, current_backend
 from nemo_mwpo.backends.kernels.cached_attention import KVCache
+from nemo_mwpo.backends.kernels.recurrence.state_cache import StateCache
 from nemo_mwpo.backends.norm import Norm
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.data.batches.packing import Pack
 from nemo_mwpo.engine.layout.checks import DTYPES, stage_layers
-from nemo_mwpo.engine.native.attention import PackParams
 from nemo_mwpo.engine.native.embedding import embed
 from nemo_mwpo.engine.native.layer import Layer
 from nemo_mwpo.engine.native.linear import linear, to_tensor_parallel_region
-from nemo_mwpo.engine.native.moe import MoELayer
-from nemo_mwpo.engine.native.rope import Angles, Rope
+from nemo_mwpo.engine.native.pack_params import PackParams
+from nemo_mwpo.engine.native.rope import Rope
 from nemo_mwpo.engine.parallel.groups import count_once_in_norm
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.families import FAMILIES
 from nemo_mwpo.models.native.model import NativeModel
-from nemo_mwpo.models.native.weights import NORM_KEYS, routing_bias_name
+from nemo_mwpo.models.native.weights import NORM_KEYS, constants_of
 from nemo_mwpo.models.weight import Weight
 from nemo_mwpo.scoring.head import Head
 
@@ -58,7 +58,7 @@ def transformer_config(model: Architecture, settings: Settings) -> TransformerCo
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_epsilon,
         layernorm_zero_centered_gamma=family.zero_centered,
-        qk_layernorm=family.qk_norm == "head",  # Megatron then all-reduces these norms' gradients.
+        qk_layernorm=model.qk_norm == "head",  # Megatron then all-reduces these norms' gradients.
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,
@@ -109,11 +109,13 @@ class PackGPT(GPTModel):
         )
         self.architecture = model
         self._by_name = by_name
-        self.rope = Rope(model, model.rope_base, model.rope_scaling, device)
-        self.window_rope = Rope(model, model.window_rope_base, None, device) if model.window_rope_base else None
+        full_head_size = model.full_heads.size if model.full_heads else model.head_size
+        self.rope = Rope(model, full_head_size, model.rope_base, model.rope_scaling, device)
+        window_base = model.window_rope_base
+        self.window_rope = Rope(model, model.head_size, window_base, None, device) if window_base else None
         for layer in self.decoder.layers:
-            if isinstance(layer.mlp, MoELayer) and layer.mlp.spec.groups:
-                layer.mlp.routing_bias.copy_(source.constant(routing_bias_name(layer.index)))
+            for buffer, (name, _) in constants_of(model, layer.index).items():
+                layer.get_buffer(buffer).copy_(source.constant(name))
         if self.pre_process:
             self.embedding.forward = self._embed
         self.to(device)
@@ -145,9 +147,8 @@ class PackGPT(GPTModel):
         """Returns hidden states, ``[tokens, 1, hidden]``, or on the last stage `Head`'s rows for the scored tokens."""
         put = current_backend().put
         model = self.architecture
-        params = PackParams(
-            segments=pack.segments(), uses=put(pack.uses), angles=self._angles(pack.positions, pack.sequence_lengths)
-        )
+        params = self._pack_params(pack.segments(), put(pack.uses), pack.positions, pack.sequence_lengths)
+        params.edges = pack.edges() if model.recurrence else None
         hidden = self.embedding(pack.tokens) if self.pre_process else None
         hidden = self.decoder(hidden, None, packed_seq_params=params)
         if not self.post_process:
@@ -159,15 +160,20 @@ class PackGPT(GPTModel):
         return values.index_select(1, put(pack.picks))
 
     def forward_cached(
-        self, cache: KVCache, hidden: Tensor, tokens: np.ndarray, positions: np.ndarray, lengths: np.ndarray
+        self,
+        cache: KVCache,
+        states: StateCache,
+        hidden: Tensor,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        lengths: np.ndarray,
     ) -> Tensor:
-        """Adds new tokens to the KV cache, and returns their hidden states, ``[tokens, 1, hidden]``.
+        """Adds new tokens to both caches, and returns their hidden states, ``[tokens, 1, hidden]``.
 
         ``hidden`` comes from the previous stage. The three arrays are ``[tokens]``.
         """
-        params = PackParams(
-            segments=Segments([], []), uses=hidden[:0], cache=cache, angles=self._angles(positions, lengths)
-        )
+        params = self._pack_params(Segments([], []), hidden[:0], positions, lengths)
+        params.cache, params.states = cache, states
         self.set_input_tensor(hidden)
         return self.decoder(self.embedding(tokens) if self.pre_process else None, None, packed_seq_params=params)
 
@@ -186,13 +192,16 @@ class PackGPT(GPTModel):
         # Gemma was trained with its scale rounded to the weights' dtype.
         return _scaled(hidden, torch.tensor(model.embedding_scale, dtype=hidden.dtype).item())
 
-    def _angles(self, positions: np.ndarray, lengths: np.ndarray) -> tuple[Angles, Angles]:
-        """Returns RoPE's angles for full-attention layers and for sliding-window layers."""
+    def _pack_params(self, segments: Segments, uses: Tensor, positions: np.ndarray, lengths: np.ndarray) -> PackParams:
         put = current_backend().put
         on_device = put(positions), put(lengths)
         angles = self.rope(*on_device)
         window_angles = self.window_rope(*on_device) if self.window_rope else angles
-        return angles, window_angles
+        query_scales = None
+        if self.architecture.query_growth:
+            beta, length = self.architecture.query_growth
+            query_scales = 1 + beta * (on_device[0] // length).log1p()[:, None, None]
+        return PackParams(segments=segments, uses=uses, angles=(angles, window_angles), query_scales=query_scales)
 
 
 def _scaled(hidden: Tensor, scale: float) -> Tensor:

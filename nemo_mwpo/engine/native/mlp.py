@@ -1,12 +1,12 @@
-"""The gated MLP (SwiGLU or GeGLU) of a dense layer or a shared expert."""
+"""The MLP (SwiGLU, GeGLU or squared ReLU) of a dense layer or a shared expert."""
 
 import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from nemo_mwpo.backends.kernels.elementwise import GatedActivation
-from nemo_mwpo.engine.native.attention import PackParams
 from nemo_mwpo.engine.native.linear import parallel_linear
+from nemo_mwpo.engine.native.pack_params import PackParams
 from nemo_mwpo.models.native.architecture import Architecture
 
 
@@ -14,7 +14,8 @@ class FeedForward(torch.nn.Module):
     def __init__(self, config: TransformerConfig, model: Architecture, size: int, bias: bool) -> None:
         super().__init__()
         self.activation = model.activation
-        self.linear_fc1 = parallel_linear(config, model.hidden_size, 2 * size, bias, column=True)
+        outputs = 2 * size if model.is_gated else size
+        self.linear_fc1 = parallel_linear(config, model.hidden_size, outputs, bias, column=True)
         self.linear_fc2 = parallel_linear(config, size, model.hidden_size, bias, column=False)
 
     def forward(self, hidden: Tensor, pack: PackParams) -> Tensor:

@@ -16,8 +16,8 @@ from nemo_mwpo.engine.native.generate import decode
 from nemo_mwpo.engine.native.gpt import PackGPT, transformer_config
 from nemo_mwpo.engine.native.moe import choose_matmuls, take_load_imbalance
 from nemo_mwpo.engine.parallel.groups import shard_of
-from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.model import NativeModel
+from nemo_mwpo.models.sizes import ModelSize
 
 
 class LoadedNativeModel(LoadedModel):
@@ -34,7 +34,7 @@ class LoadedNativeModel(LoadedModel):
         self.architecture = source.architecture
         self.config = transformer_config(self.architecture, settings)
         self._micro_batch_tokens = settings.train.micro_batch_tokens
-        self.cost = _cost(self.architecture)
+        self.cost = _cost(source.size(None))
         stages: Sequence[int | None] = range(parallel.chunks) if parallel.chunks > 1 else [None]
         by_name = {weight.name: weight for weight in source.weights()}
         self.chunks = [PackGPT(source, by_name, self.config, stage) for stage in stages]
@@ -68,9 +68,8 @@ class LoadedNativeModel(LoadedModel):
         return take_load_imbalance(self.modules) if self.architecture.experts else None
 
 
-def _cost(model: Architecture) -> Cost:
-    """Returns the FLOPs of the head and of attention, relative to those of the layers' matmuls."""
-    body = model.layers * model.layer_parameters()
-    head = model.vocabulary * model.hidden_size
-    attention = 2 * model.layers * model.heads * model.head_size
-    return Cost(head / body, attention / body)
+def _cost(model: ModelSize) -> Cost:
+    """Returns the FLOPs of the head and of attention, relative to the rest of the layers'."""
+    layers = model.all_layers
+    body = layers.multiplied + layers.multiplied_in_experts + layers.scanned
+    return Cost(model.embedding_parameters / body, layers.attention.total() / body)

@@ -11,7 +11,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
-from torch.nn import Module, ModuleDict
+from torch.nn import Identity, Module, ModuleDict, Parameter
 from torch.nn.functional import pad
 
 from nemo_mwpo.backends import current_backend
@@ -19,22 +19,23 @@ from nemo_mwpo.backends.kernels.elementwise import WeightedActivation
 from nemo_mwpo.backends.kernels.grouped_matmul import GroupedMatmul
 from nemo_mwpo.backends.kernels.routing import SelectRows
 from nemo_mwpo.cluster.world import World
-from nemo_mwpo.engine.native.attention import PackParams
 from nemo_mwpo.engine.native.dispatcher import Dispatcher
 from nemo_mwpo.engine.native.linear import Linear, linear
 from nemo_mwpo.engine.native.mlp import FeedForward
+from nemo_mwpo.engine.native.pack_params import PackParams
 from nemo_mwpo.models.native.architecture import Architecture
-from nemo_mwpo.models.native.families import Experts
+from nemo_mwpo.models.native.features import Experts
 from nemo_mwpo.scoring.sums import all_reduce
 
 
 class _Expert(Module):
     """Holds this expert-tensor rank's shard of one expert's weights."""
 
-    def __init__(self, config: TransformerConfig, size: int, bias: bool) -> None:
+    def __init__(self, config: TransformerConfig, model: Architecture, size: int, bias: bool) -> None:
         super().__init__()
-        self.linear_fc1 = Linear(config, config.hidden_size, 2 * size, bias, is_replicated=False)
-        self.linear_fc2 = Linear(config, size, config.hidden_size, bias, is_replicated=False)
+        inputs = model.expert_latent_size or model.hidden_size
+        self.linear_fc1 = Linear(config, inputs, 2 * size if model.is_gated else size, bias, is_replicated=False)
+        self.linear_fc2 = Linear(config, size, inputs, bias, is_replicated=False)
 
 
 class MoELayer(Module):
@@ -56,7 +57,7 @@ class MoELayer(Module):
         local_indices = range(group.rank() * local_count, (group.rank() + 1) * local_count)
         # Megatron fills its buffers from the last parameter to the first, so this puts the experts there in order.
         self.experts = ModuleDict(
-            {str(index): _Expert(config, shard_size, self.has_bias) for index in reversed(local_indices)}
+            {str(index): _Expert(config, model, shard_size, self.has_bias) for index in reversed(local_indices)}
         )
         for parameter in self.experts.parameters():
             # With False, Megatron reduces the gradient only over the ranks that hold this expert.
@@ -65,20 +66,27 @@ class MoELayer(Module):
         self.router = Linear(config, model.hidden_size, spec.count, self.has_bias)
         self.shared_experts = FeedForward(config, model, spec.shared_size, bias=False) if spec.shared_size else None
         self.shared_gate = Linear(config, model.hidden_size, 1, bias=False) if spec.shared_gate else None
+        latent = model.expert_latent_size
+        self.to_latent = Linear(config, model.hidden_size, latent, bias=False) if latent else Identity()
+        self.from_latent = Linear(config, latent, model.hidden_size, bias=False) if latent else Identity()
+        self.expert_scales = None  # Gemma 4 learns a factor for each expert's routing weights.
+        if model.experts_beside_mlp:
+            self.expert_scales = Parameter(torch.empty(spec.count, dtype=config.params_dtype))
+            vars(self.expert_scales)["sequence_parallel"] = config.sequence_parallel  # as for the router
         self.register_buffer("routing_bias", torch.zeros(spec.count))
         self.register_buffer("load", torch.zeros(spec.count, dtype=torch.int64))
 
-    def forward(self, hidden: Tensor, pack: PackParams) -> Tensor:
-        """Takes and returns ``[tokens, 1, hidden]``."""
-        weights, top_experts = self._route(hidden[:, 0])
+    def forward(self, hidden: Tensor, pack: PackParams, router_input: Tensor | None = None) -> Tensor:
+        """Takes and returns ``[tokens, 1, hidden]``. By default, the router too reads ``hidden``."""
+        weights, top_experts = self._route((hidden if router_input is None else router_input)[:, 0])
         if torch.is_grad_enabled():  # so that a recomputed layer counts once
             self._count_load(top_experts, pack.uses)
         dispatcher = Dispatcher(self.config, top_experts, self.spec.count)
-        rows, weights = dispatcher.permute(hidden[:, 0], weights)
+        rows, weights = dispatcher.permute(self.to_latent(hidden)[:, 0], weights)
         shared = self._run_shared_expert(hidden, pack)  # The device computes this while `dispatch` waits.
         rows, weights, counts = dispatcher.dispatch(rows, weights)
         rows = self._run_experts(rows, weights, counts)
-        output = dispatcher.combine(rows)[:, None]
+        output = self.from_latent(dispatcher.combine(rows)[:, None])
         return output if shared is None else output + shared
 
     def _route(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,6 +103,8 @@ class MoELayer(Module):
         weights = scores.gather(1, top_experts)
         if spec.normalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales.float()[top_experts]
         return weights * spec.scale, top_experts
 
     def _count_load(self, top_experts: Tensor, uses: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""RoPE's angles at any positions, with linear, Llama 3, YaRN and LongRoPE scaling.
+"""RoPE's angles at any positions, with linear, Llama 3, YaRN and LongRoPE scaling, or Gemma 4's proportional form.
 
 Megatron's own RoPE always counts from the start of the sequence, so it cannot take a pack's positions.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.native.architecture import LLAMA3_SCALING, ORIGINAL_CONTEXT, Architecture
-from nemo_mwpo.models.native.families import yarn_mscale
+from nemo_mwpo.models.native.readers import yarn_mscale
 
 Angles = tuple[Tensor, Tensor]  # cosines and sines, each [tokens, 1, rotary size / 2]
 
@@ -18,11 +18,15 @@ Angles = tuple[Tensor, Tensor]  # cosines and sines, each [tokens, 1, rotary siz
 class Rope:
     """Holds the scaled frequencies, and computes the angles from them."""
 
-    def __init__(self, model: Architecture, base: float, scaling: Json | None, device: torch.device) -> None:
-        scaling = scaling or {"rope_type": "linear", "factor": 1}
-        factor = scaling.get("factor") or model.positions / scaling[ORIGINAL_CONTEXT]
-        rotary_size = int(model.head_size * model.rope_share)
+    def __init__(
+        self, model: Architecture, head_size: int, base: float, scaling: Json | None, device: torch.device
+    ) -> None:
+        scaling = scaling or {"rope_type": "linear"}
+        factor = scaling.get("factor") or model.positions / scaling.get(ORIGINAL_CONTEXT, model.positions)
+        rotary_size = int(head_size * model.rope_share)
         unscaled = 1 / base ** (torch.arange(0, rotary_size, 2).float() / rotary_size)
+        if scaling["rope_type"] == "proportional":  # The lowest frequencies do not rotate.
+            unscaled[int(scaling["share"] * rotary_size // 2) :] = 0
         if scaling["rope_type"] == "longrope":
             tables = [unscaled / torch.tensor(scaling[name]) for name in ("short_factor", "long_factor")]
         else:

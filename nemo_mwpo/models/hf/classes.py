@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +15,7 @@ from nemo_mwpo.backends.out_of_memory import is_out_of_memory
 from nemo_mwpo.cache import cached_files
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
+from nemo_mwpo.models.hub.files import without_keys
 from nemo_mwpo.models.hub.remote_code import HOW_TO_TRUST, import_lock
 
 if TYPE_CHECKING:
@@ -38,14 +38,6 @@ class RanOutOfMemory(UserError):
 def has_model_code(config: Json) -> bool:
     """Returns whether config.json names a language model class in the model's own code."""
     return any(name in (config.get("auto_map") or {}) for name in _AUTO_CLASSES)
-
-
-def without_keys(config: Any, *patterns: str) -> Any:
-    """Returns parsed JSON without the keys that match any of the glob ``patterns``, at any depth."""
-    if not isinstance(config, dict):
-        return config
-    kept = (key for key in config if not any(fnmatchcase(key, pattern) for pattern in patterns))
-    return {key: without_keys(config[key], *patterns) for key in kept}
 
 
 @contextmanager

@@ -11,7 +11,6 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal
 
@@ -23,13 +22,14 @@ from nemo_mwpo.cache import digest_of
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.hf.checkpoint_layout import CheckpointLayout, Conversion
-from nemo_mwpo.models.hf.classes import find_class, has_model_code, transformers_errors, without_keys
+from nemo_mwpo.models.hf.classes import find_class, has_model_code, transformers_errors
 from nemo_mwpo.models.hf.pretrained import from_pretrained
 from nemo_mwpo.models.hf.sizes import estimated_size
+from nemo_mwpo.models.hub.files import STORAGE_KEYS, without_keys
 from nemo_mwpo.models.hub.lazy_tensors import OnDisk, read_whole
 from nemo_mwpo.models.hub.quantised import quantisation
 from nemo_mwpo.models.hub.remote_code import code_files
-from nemo_mwpo.models.hub.tokenizer_files import PROCESSOR_TEMPLATES, PROCESSORS, as_trained, read_json
+from nemo_mwpo.models.hub.tokenizer_files import as_trained
 from nemo_mwpo.models.lora import nf4
 from nemo_mwpo.models.lora.adapter import Adapter, Parameter
 from nemo_mwpo.models.lora.weights import AdapterWeights
@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 BatchFormat = Literal["packed", "padded", "single"]
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _MAX_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_STORAGE_KEYS = ("dtype", "torch_dtype", "quantization_config")  # An export has its own.
 _COSMETIC_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 
 
@@ -150,7 +149,7 @@ class TransformersModel(ModelSource):
         return version("transformers")
 
     def structure(self) -> Json:
-        return {"config": without_keys(self.config, *_COSMETIC_KEYS, *_STORAGE_KEYS), "code": digest_of(self._code)}
+        return {"config": without_keys(self.config, *_COSMETIC_KEYS, *STORAGE_KEYS), "code": digest_of(self._code)}
 
     def digest(self) -> str:
         return digest_of(self.initial_digests, self.structure(), self.implementation) + self._changes_digest
@@ -328,26 +327,11 @@ class TransformersModel(ModelSource):
                 yield name, tensor.clone(memory_format=torch.contiguous_format)
 
     def metadata_files(self, chat_template: str | None = None, stop_ids: Iterable[int] = ()) -> dict[str, bytes]:
-        config = without_keys(self.config, *_STORAGE_KEYS)
+        config = without_keys(self.config, *STORAGE_KEYS)
         if self._code is None:
             config = without_keys(config, "auto_map")
         files = self._processor_files | self.tokenizer_files() | (self._code or {})
         return as_trained(files | {"config.json": json.dumps(config, indent=2).encode()}, chat_template, stop_ids)
-
-    @cached_property
-    def _processor_files(self) -> dict[str, bytes]:
-        """The files of a multimodal model's processor, which an export copies."""
-        files = self._existing_files(PROCESSORS)
-        if self.trust_remote_code:
-            for name in list(files):
-                files |= code_files(read_json(self.folder / name), self.file)
-        if files:  # A processor does not look for its template in the tokenizer's settings.
-            files |= self._existing_files(PROCESSOR_TEMPLATES)
-        return files
-
-    def _existing_files(self, names: Iterable[str]) -> dict[str, bytes]:
-        contents = {name: self.file(name) for name in names}
-        return {name: content for name, content in contents.items() if content is not None}
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

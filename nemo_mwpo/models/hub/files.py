@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,8 +17,11 @@ from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.hub.download import Repository
 from nemo_mwpo.models.hub.lazy_tensors import Unmapped, read_whole
 from nemo_mwpo.models.hub.quantised import Dequantised, dequantised
+from nemo_mwpo.models.hub.remote_code import code_files
 from nemo_mwpo.models.hub.tokenizer_files import (
     METADATA_FILES,
+    PROCESSOR_TEMPLATES,
+    PROCESSORS,
     TEMPLATES,
     load_tokenizer,
     portable_metadata_files,
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+STORAGE_KEYS = ("dtype", "torch_dtype", "quantization_config")  # in config.json. An export has its own.
 _GENERATION = "generation_config.json"
 
 
@@ -102,6 +107,21 @@ class ModelFiles:
         files = portable_metadata_files(owner.folder, owner.file, self.trust_remote_code)
         return ({_GENERATION: generation} if generation else {}) | files
 
+    @cached_property
+    def _processor_files(self) -> dict[str, bytes]:
+        """The files of a multimodal model's processor, which an export copies."""
+        files = self._existing_files(PROCESSORS)
+        if self.trust_remote_code:
+            for name in list(files):
+                files |= code_files(read_json(self.folder / name), self.file)
+        if files:  # A processor does not look for its template in the tokenizer's settings.
+            files |= self._existing_files(PROCESSOR_TEMPLATES)
+        return files
+
+    def _existing_files(self, names: Iterable[str]) -> dict[str, bytes]:
+        contents = {name: self.file(name) for name in names}
+        return {name: content for name, content in contents.items() if content is not None}
+
     def _tokenizer_owner(self) -> "ModelFiles":
         return self
 
@@ -169,6 +189,14 @@ class ModelFiles:
         if self._repository:
             self._repository.check_absent(file)
         return UserError(f"{self.name} has no {file}. {advice}")
+
+
+def without_keys(config: Any, *patterns: str) -> Any:
+    """Returns parsed JSON without the keys that match any of the glob ``patterns``, at any depth."""
+    if not isinstance(config, dict):
+        return config
+    kept = (key for key in config if not any(fnmatchcase(key, pattern) for pattern in patterns))
+    return {key: without_keys(config[key], *patterns) for key in kept}
 
 
 def _refuse_run_folder(name: str, folder: Path) -> None:

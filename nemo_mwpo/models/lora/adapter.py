@@ -177,8 +177,11 @@ def is_named(parameter: Parameter, name: str) -> bool:
 def _target_modules(modules: list[str], parameters: Collection[Parameter]) -> list[str]:
     """Returns short names such as q_proj if PEFT would match only ``modules`` with them, and else the full names.
 
-    In a model with stacked experts, PEFT would apply short names to the experts too.
+    PEFT would apply short names to stacked experts too, and to a multimodal model's towers, which a native model's
+    ``parameters`` leave out.
     """
+    if any(".language_model." in module for module in modules):
+        return modules
     short_names = {module.rpartition(".")[2] for module in modules}
     matched = {
         parameter.module

@@ -1,11 +1,13 @@
 """Reads the settings that decide what a native model computes from its Hugging Face config, and writes them back."""
 
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Annotated, get_args, get_origin
 
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.models.native.families import FAMILIES, Experts, Latent
+from nemo_mwpo.models.native.families import FAMILIES
+from nemo_mwpo.models.native.features import Experts, KVHeads, Latent, NotNative, Recurrence
+from nemo_mwpo.models.native.multimodal import MULTIMODAL, text_config
 
 LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 # The context length before RoPE scaling
@@ -17,10 +19,6 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh
 _ALWAYS_HASHED = ("rope_scaling", "sliding_window")
 # Existing checkpoints hold digests that leave these out, even for models that have them.
 _NEVER_HASHED = ("full_layers", "padding_id")
-
-
-class NotNative(UserError):
-    """Raised for a model that the native layers would not compute exactly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,18 +48,32 @@ class Architecture:
     window_rope_base: float | None = None  # for the sliding-window layers, which then have no RoPE scaling
     rope_share: float = 1.0  # the fraction of each head that RoPE rotates
     rope_in_pairs: bool = False  # RoPE rotates adjacent elements (interleaved), not the two halves.
-    activation: str = "silu"
+    # Llama 4's (β, length): a query at the position p is multiplied by 1 + β · log(1 + p // length).
+    query_growth: tuple[float, int] | None = None
+    full_heads: KVHeads | None = None  # of the layers without the sliding window, if theirs are others
+    skips_qk_norm: bool = False  # although its family has one
+    value_norm: bool = False  # an RMSNorm without a weight, on each head's values
+    attention_gate: bool = False  # Each query head has a second half, whose sigmoid multiplies the head's output.
+    activation: str = "silu"  # "silu" and "gelu_tanh" are gated, and "relu2" is not.
     biases: tuple[str, ...] = ()  # any of "qkv", "output" and "mlp"
     padding_id: int | None = None  # Its embedding gets no gradient as an input.
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # by default, 1 / sqrt(head size)
     residual_scale: float = 1.0
+    layer_scales: bool = False  # A stored constant multiplies each layer's output.
     logit_scale: float = 1.0
     attention_cap: float | None = None
     logit_cap: float | None = None
     sinks: bool = False  # gpt-oss's attention sinks
     latent: Latent | None = None
     experts: Experts | None = None
+    experts_beside_mlp: bool = False  # Gemma 4's MoE layers keep their MLP, and have norms around both.
+    expert_latent_size: int | None = None  # Nemotron 3 projects a token down to it for the experts, and back up.
+    recurrence: Recurrence | None = None
+    # A layer has a mixer, which is attention or a recurrence, and then an MLP or experts. Nemotron's have only one.
+    layers_without_mixer: tuple[int, ...] = ()
+    layers_without_mlp: tuple[int, ...] = ()
+    multimodal: str | None = None  # the ``model_type`` of the model that this is the text model of
 
     def identity(self) -> Json:
         """Returns the fields that a model's digest hashes.
@@ -87,32 +99,47 @@ class Architecture:
         """Returns the size of the layer's sliding window, or None if it has full attention."""
         return None if layer in self.full_layers else self.sliding_window
 
+    @property
+    def qk_norm(self) -> str | None:
+        """Whether queries and keys have a norm over each "head", over the "whole" projection, or none."""
+        return None if self.skips_qk_norm else FAMILIES[self.family].qk_norm
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the MLPs and experts have a gate projection."""
+        return self.activation != "relu2"
+
+    def attention_in(self, layer: int) -> KVHeads | None:
+        """Returns the layer's key-value heads, or None if it has no attention."""
+        if layer in self.layers_without_mixer or self.recurrence_in(layer):
+            return None
+        return self.full_heads if self.full_heads and not self.window(layer) else KVHeads(self.kv_heads, self.head_size)
+
+    def recurrence_in(self, layer: int) -> Recurrence | None:
+        return self.recurrence if self.recurrence and layer in self.recurrence.layers else None
+
     def experts_in(self, layer: int) -> Experts | None:
-        """Returns the layer's experts, or None if it has a dense MLP."""
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    def has_mlp(self, layer: int) -> bool:
+        """Returns whether the layer has a dense MLP, other than a shared expert."""
+        return layer not in self.layers_without_mlp and (self.experts_beside_mlp or not self.experts_in(layer))
+
+    def norms_in(self, layer: int) -> tuple[str | None, ...]:
+        """Returns `Family.norms`, without those around a part that the layer lacks."""
+        norms = FAMILIES[self.family].norms
+        around_mixer = (None, None) if layer in self.layers_without_mixer else norms[:2]
+        return around_mixer + ((None, None) if layer in self.layers_without_mlp else norms[2:])
 
     def has_bias(self, linear: str) -> bool:
         """Returns whether ``linear`` ("qkv", "output" or "mlp") has a bias."""
         return linear in self.biases or (linear == "qkv" and FAMILIES[self.family].qkv_bias)
 
-    def layer_parameters(self) -> float:
-        """Returns the mean number of parameters in a layer's matrices, counting only a token's active experts."""
-        hidden = self.hidden_size
-        attention = hidden * 2 * (self.heads + self.kv_heads) * self.head_size
-        if mla := self.latent:
-            queries = self.heads * (mla.plain_size + self.head_size)
-            keys_and_values = self.heads * (mla.plain_size + mla.value_size)
-            attention = mla.query_rank * (hidden + queries) if mla.query_rank else hidden * queries
-            attention += mla.key_rank * (hidden + keys_and_values) + hidden * self.heads * mla.value_size
-        units: float = self.ffn_size
-        if moe := self.experts:
-            sparse = moe.size * moe.per_token + moe.shared_size
-            units += (sparse - units) * len(moe.layers) / self.layers
-        return attention + 3 * hidden * units
-
     @classmethod
     def from_config(cls, config: Json) -> "Architecture":
         """Reads a config.json as any release of transformers saves it."""
+        if config.get("model_type") in MULTIMODAL:
+            return replace(cls.from_config(text_config(config)), multimodal=config["model_type"])
         family = FAMILIES.get(config.get("model_type", ""))
         if family is None:
             raise NotNative(
@@ -120,12 +147,19 @@ class Architecture:
             )
         classes = config.get("architectures")
         if classes and family.class_name not in classes:
+            if classes[0].endswith("ForCausalLM") and not family.is_for_transformers_4:  # as in its maker's own code
+                raise NotNative(f"The model is a {classes[0]}, not a {family.class_name}.")
             raise UserError(f"The model is a {classes[0]}, not a language model ({family.class_name}).")
         config = {**_DEFAULTS, **family.defaults, **flat_rope(config)}
         try:
+            config |= family.respell(config)
             return cls(**_common_fields(config) | family.read(config))
         except KeyError as error:
             raise NotNative(f"The model's config.json has no {error.args[0]}.") from error
+
+    @property
+    def is_for_transformers_4(self) -> bool:
+        return FAMILIES[self.family].is_for_transformers_4 and not self.multimodal
 
     def to_config(self, original: Json) -> Json:
         """Returns the config ``original`` with these settings, spelt so that transformers 4 and 5 both read it."""
@@ -158,8 +192,8 @@ def _common_fields(config: Json) -> Json:
     config["head_dim"] = config.get("head_dim") or config["hidden_size"] // heads
     values = {field: config[name] for field, name in _SETTINGS.items()}
     activation = config.get("hidden_activation") or config.get("hidden_act", "silu")
-    if family.zero_centered and not config.get("hidden_activation"):  # Gemma's hidden_act is not read.
-        activation = "gelu_pytorch_tanh"
+    if "hidden_activation" in family.defaults:  # Gemma's hidden_act is not read.
+        activation = config["hidden_activation"] or family.defaults["hidden_activation"]
     _check_native(config, activation)
     scaling = values["rope_scaling"]
     if scaling and scaling["rope_type"] in ("yarn", "longrope"):
@@ -178,24 +212,19 @@ def _common_fields(config: Json) -> Json:
 
 def _check_native(config: Json, activation: str) -> None:
     """Raises `NotNative` if the config asks for anything that the native layers do not compute."""
-
-    def refusal(feature: str) -> NotNative:
-        return NotNative(f"The model has {feature}, which the native layers do not compute.")
-
     if activation not in _ACTIVATIONS:
-        raise refusal(f"the activation {activation!r}")
+        raise NotNative.having(f"the activation {activation!r}")
     scaling = config["rope_scaling"]
-    if scaling and scaling["rope_type"] not in _ROPE_TYPES:
-        raise refusal(f"RoPE scaling of the type {scaling['rope_type']!r}")
-    # In transformers only Phi and GLM follow this setting. They are the families that fuse gate and up.
-    has_partial_rope = "gate_up" in FAMILIES[config["model_type"]].fused
-    if (config.get("partial_rotary_factor") or 1) != 1 and not has_partial_rope:
-        raise refusal("partial_rotary_factor")
+    # Gemma 4's reader marks its proportional RoPE with the share that it rotates.
+    if scaling and scaling["rope_type"] not in _ROPE_TYPES and "share" not in scaling:
+        raise NotNative.having(f"RoPE scaling of the type {scaling['rope_type']!r}")
+    if (config.get("partial_rotary_factor") or 1) != 1 and not FAMILIES[config["model_type"]].partial_rope:
+        raise NotNative.having("partial_rotary_factor")
     if config.get("is_causal") is False:
-        raise refusal("is_causal=false")
+        raise NotNative.having("is_causal=false")
     for key in ("use_bidirectional_attention", "window_rope_scaling", "per_layer_config"):
         if config.get(key):
-            raise refusal(key)
+            raise NotNative.having(key)
 
 
 def flat_rope(config: Json) -> Json:
@@ -205,7 +234,7 @@ def flat_rope(config: Json) -> Json:
     """
     flat = dict(config)
     nested = flat.pop("rope_parameters", None) or {}
-    if local := nested.get("sliding_attention"):  # Gemma 3's, by the layer's type
+    if local := nested.get("sliding_attention"):  # by the layer's type
         flat["rope_local_base_freq"] = local["rope_theta"]
         nested = nested["full_attention"]
         if local.get("rope_type", "default") != "default":

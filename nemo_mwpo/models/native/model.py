@@ -16,6 +16,7 @@ from typing_extensions import Self
 from nemo_mwpo.cache import digest_of
 from nemo_mwpo.console import say
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.models.hub.files import STORAGE_KEYS, without_keys
 from nemo_mwpo.models.hub.lazy_tensors import OnDisk, Stored
 from nemo_mwpo.models.hub.quantised import quantisation
 from nemo_mwpo.models.hub.tokenizer_files import as_trained
@@ -24,14 +25,16 @@ from nemo_mwpo.models.lora.adapter import Adapter, Parameter
 from nemo_mwpo.models.lora.weights import AdapterWeights
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.sizes import native_size, split_limits
-from nemo_mwpo.models.native.tensor_map import StoredPart, as_stored, loaded_locations, stored_locations
-from nemo_mwpo.models.native.weights import EMBEDDINGS, HEAD, routing_bias_name, weights_of
+from nemo_mwpo.models.native.tensor_map import StoredPart, TensorMap, as_oriented, as_stored
+from nemo_mwpo.models.native.weights import EMBEDDINGS, HEAD, constants_of, weights_of
 from nemo_mwpo.models.sizes import ModelSize, SplitLimits
 from nemo_mwpo.models.source import NATIVE, ModelSource, ReadParts
-from nemo_mwpo.models.weight import Kind, PartLocation, Weight
+from nemo_mwpo.models.weight import Kind, PartLocation, Shape, Weight
 
 _ROWS_AT_ONCE = 4096
-_LINEAR = re.compile(r"\.layers\..*(_proj(_with_mqa)?|_expert_gate)(\.weight)?$")
+# The layers that LoRA can adapt. PEFT refuses Mamba's out_proj, which its kernels read without calling it.
+_LINEAR = re.compile(r"\.layers\..*((?<!mixer\.out)_proj(_with_mqa|_qkvz?|_ba?|_[az])?|_expert_gate)(\.weight)?$")
+_UNTIED = {"tie_word_embeddings": False}
 _Tensor = TypeVar("_Tensor")
 
 
@@ -60,7 +63,7 @@ class NativeModel(ModelSource):
         As in transformers 5, a stored head that differs from the embeddings is not tied to them, whatever config.json
         states.
         """
-        if self.adapter and (self.adapter.changes(EMBEDDINGS) or self.adapter.changes(HEAD)):
+        if self.adapter and any(self.adapter.changes(self.loaded_locations[name].name) for name in (EMBEDDINGS, HEAD)):
             return replace(self.stated, tied=False)  # PEFT changes only the one that it is told to.
         if not self.stated.tied or not self._has_own_head():
             return self.stated
@@ -88,17 +91,30 @@ class NativeModel(ModelSource):
         return split_limits(self.stated)
 
     def size(self, adapter: Adapter | None) -> ModelSize:
-        def adapts(part: str) -> bool:
-            return not adapter or self.loaded_locations[part].name in adapter.targets
+        def is_linear(part: str) -> bool:
+            return bool(_LINEAR.search(self.loaded_locations[part].name))
 
-        return native_size(self.name, self.stated, adapts)
+        def adapts(part: str) -> bool:
+            return self.loaded_locations[part].name in adapter.targets if adapter else is_linear(part)
+
+        return native_size(self.name, self.stated, is_linear, adapts)
 
     def metadata_files(self, chat_template: str | None = None, stop_ids: Iterable[int] = ()) -> dict[str, bytes]:
-        config = json.dumps(self.architecture.to_config(self.config), indent=2)
-        return as_trained(self.tokenizer_files() | {"config.json": config.encode()}, chat_template, stop_ids)
+        model = self.architecture
+        if model.is_for_transformers_4:
+            config = model.to_config(self.config)
+        else:
+            config = without_keys(self.config, "auto_map", *STORAGE_KEYS)
+            if model.tied != self.stated.tied:
+                config |= _UNTIED
+                config |= {"text_config": config["text_config"] | _UNTIED} if model.multimodal else {}
+        files = self.tokenizer_files() | {"config.json": json.dumps(config, indent=2).encode()}
+        return as_trained((self._processor_files if model.multimodal else {}) | files, chat_template, stop_ids)
 
     def check_weights(self) -> None:
         _ = self._tensors
+        if self.stated.multimodal:
+            _ = self._processor_files  # Read now, since the folder may change before the export.
 
     @property
     def overrides_tied_head(self) -> bool:
@@ -167,7 +183,7 @@ class NativeModel(ModelSource):
     @cached_property
     def loaded_locations(self) -> dict[str, PartLocation]:
         """Where each weight part lies among the parameters of a loaded transformers model."""
-        return loaded_locations(replace(self.stated, tied=False))
+        return TensorMap(replace(self.stated, tied=False)).loaded_locations()
 
     def parameters(self) -> dict[str, Parameter]:
         parameters = {}
@@ -197,15 +213,15 @@ class NativeModel(ModelSource):
 
     def constant(self, name: str) -> Tensor:
         """Returns a stored tensor that the model computes with, and that training does not change."""
-        return self._find(self._stored, name)[...]
+        return self._find(self._stored, self._stored_name(name))[...]
 
     def output_head(self) -> OnDisk | None:
-        names = (EMBEDDINGS, HEAD) if self.architecture.tied else (HEAD, EMBEDDINGS)
+        names = self._table_names if self.architecture.tied else self._table_names[::-1]
         return next((self._stored[name] for name in names if name in self._stored), None)
 
     def untrained_names(self) -> list[str]:
         """Returns the names of the stored tensors that belong to no weight. An export copies them."""
-        trained = {EMBEDDINGS, HEAD, *(location.name for location in self._stored_locations.values())}
+        trained = {*self._table_names, *(location.name for location in self._stored_locations.values())}
         return [name for name in self._stored if name not in trained]
 
     def untrained(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -235,25 +251,36 @@ class NativeModel(ModelSource):
     @cached_property
     def _stored_locations(self) -> dict[str, PartLocation]:
         """Where each weight part lies among the stored tensors."""
-        return stored_locations(self.architecture, self._stored)
+        locations = TensorMap(self.architecture, self._stored).stored_locations()
+        if self.stated.multimodal != "qwen3_vl_moe":
+            return locations
+        return {part: as_oriented(location, self._stored_shape) for part, location in locations.items()}
+
+    def _stored_name(self, name: str) -> str:
+        return TensorMap(self.stated, self._stored).stored_name(name)
+
+    def _stored_shape(self, name: str) -> Shape:
+        return tuple(self._find(self._stored, name).get_shape())
+
+    @property
+    def _table_names(self) -> tuple[str, str]:
+        """The stored names of the embeddings and the head, either of which may be absent."""
+        return self._stored_name(EMBEDDINGS), self._stored_name(HEAD)
 
     @cached_property
     def _tensors(self) -> dict[str, StoredPart]:
         """Maps the name of each weight part to its values on disk, after checking every tensor's shape."""
         tensors = dict(self._stored)
-        embeddings = tensors.get(EMBEDDINGS, tensors.get(HEAD))
-        if self.architecture.tied and HEAD in tensors:  # Tied embeddings may be stored under either name.
-            tensors.setdefault(EMBEDDINGS, tensors[HEAD])
-        elif self.stated.tied and embeddings:  # If an adapter has untied them, both start from the one stored tensor.
-            tensors = {EMBEDDINGS: embeddings, HEAD: embeddings} | tensors
-        for name, shape in {location.name: location.shape for location in self._stored_locations.values()}.items():
+        if self.stated.tied:  # One table may stand for both, under either name, even if an adapter has untied them.
+            table = next((tensors[name] for name in self._table_names if name in tensors), None)
+            tensors = dict.fromkeys(self._table_names if table else (), table) | tensors
+        shapes = {location.name: location.shape for location in self._stored_locations.values()}
+        for layer in range(self.stated.layers):
+            shapes |= {self._stored_name(name): shape for name, shape in constants_of(self.stated, layer).values()}
+        for name, shape in shapes.items():
             found = tuple(self._find(tensors, name).get_shape())
             if found != shape:
                 raise self._misshapen(name, found, shape)
-        experts = self.architecture.experts
-        if experts and experts.groups:
-            for layer in experts.layers:
-                self._find(tensors, routing_bias_name(layer))
         return {part: StoredPart(tensors[location.name], location) for part, location in self._stored_locations.items()}
 
     def _find(self, tensors: Mapping[str, _Tensor], name: str) -> _Tensor:
@@ -263,9 +290,9 @@ class NativeModel(ModelSource):
 
     def _has_own_head(self) -> bool:
         """Returns whether both the head and the embeddings are stored, and differ."""
-        if not self._stored.keys() >= {EMBEDDINGS, HEAD}:
+        if not self._stored.keys() >= set(self._table_names):
             return False
-        embeddings, head = self._stored[EMBEDDINGS], self._stored[HEAD]
+        embeddings, head = (self._stored[name] for name in self._table_names)
         if embeddings.get_shape() != head.get_shape():
             return True
         rows = head.get_shape()[0]

@@ -17,9 +17,9 @@ from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.export import write_model
 from nemo_mwpo.models.hub.tokenizer_files import as_trained, portable_metadata_files
-from nemo_mwpo.models.native.architecture import NotNative
+from nemo_mwpo.models.native.features import NotNative
 from nemo_mwpo.models.native.model import NativeModel
-from nemo_mwpo.models.native.tensor_map import as_stored, stored_locations
+from nemo_mwpo.models.native.tensor_map import TensorMap, as_stored
 from nemo_mwpo.models.native.weights import weights_of
 from nemo_mwpo.models.nemo import bundle, model_settings
 from nemo_mwpo.models.nemo.archive import CONFIG, WEIGHTS, Archive, is_nemo
@@ -124,7 +124,8 @@ def _to_hugging_face(source: str, scratch: Path, base: Path | None, float32: boo
         parts = NemoAdapters(archive, lora, weights, scratch).merged(read, float32)
     else:
         parts = chain.from_iterable(weight_parts.items() for _, weight_parts in read)
-    tensors = as_stored(parts, stored_locations(architecture, bundle.tensor_names(archive, settings["tokenizer"])))
+    names = set(bundle.tensor_names(archive, settings["tokenizer"]))
+    tensors = as_stored(parts, TensorMap(architecture, names).stored_locations())
     folder = scratch / "model"
     folder.mkdir()
     write_model(folder, metadata_files, tensors)

@@ -12,14 +12,19 @@ from dataclasses import fields, replace
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.native.architecture import Architecture
-from nemo_mwpo.models.native.families import FAMILIES, Family
+from nemo_mwpo.models.native.families import FAMILIES
+from nemo_mwpo.models.native.family import Family
 from nemo_mwpo.models.nemo.model_settings import ROPE_KEYS, from_nemo, to_nemo
 
 # The fields of `Family` that concern only names or reading the config, or whose effect `Architecture` records
-_IGNORED_FAMILY_FIELDS = ("class_name", "defaults", "read", "has_window", "biases", "qkv_bias", "fused", "renamed")
+_IGNORED_FAMILY_FIELDS = (
+    *("class_name", "defaults", "read", "respell", "has_window", "biases", "qkv_bias", "partial_rope"),
+    *("fused", "renamed", "saved_as"),
+)
 # No output depends on padding_id, and none within the window on full_layers. The bundled config.json restores both.
 # In training, NeMo does update the padding token's embedding, which transformers does not.
 _IGNORED_ARCHITECTURE_FIELDS = ("padding_id", "full_layers")
+_ADVICE = "Align it with `nemo-mwpo train`, which needs no conversion."
 # How the error message describes a field. Any other field is given by its name.
 _PHRASES = {
     "qk_norm": "norms on queries and keys",
@@ -40,6 +45,10 @@ _PHRASES = {
 
 def exact_settings(model: Architecture, name: str) -> Json:
     """Returns NeMo's settings for ``model``, or raises if NeMo would compute something else."""
+    if not model.is_for_transformers_4:
+        raise UserError(
+            f"{name} is a {model.multimodal or model.family} model, which NeMo 2.2 does not know. {_ADVICE}"
+        )
     settings = to_nemo(model)
     family = FAMILIES[model.family]
     llama = FAMILIES["llama"]
@@ -52,7 +61,7 @@ def exact_settings(model: Architecture, name: str) -> Json:
     if phrases:
         raise UserError(
             f"{name} is a {model.family} model with {', '.join(phrases)}, which NeMo 2.2 does not compute exactly. "
-            "Align it with `nemo-mwpo train`, which needs no conversion."
+            f"{_ADVICE}"
         )
     return settings
 

@@ -3,7 +3,8 @@
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.native.architecture import LLAMA3_SCALING, Architecture
-from nemo_mwpo.models.native.families import FAMILIES, Experts
+from nemo_mwpo.models.native.families import FAMILIES
+from nemo_mwpo.models.native.features import Experts
 
 PLAIN_GPT = "nemo.collections.nlp.models.language_modeling.megatron_gpt_model.MegatronGPTModel"
 

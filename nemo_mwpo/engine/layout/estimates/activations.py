@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 
 from nemo_mwpo.backends.kernels.gathered_attention import COPIES_KEPT
+from nemo_mwpo.backends.kernels.recurrence.chunked_scan import CHUNK
 from nemo_mwpo.engine.layout.estimates.setup import Setup
 from nemo_mwpo.engine.layout.estimates.stages import Stage
 from nemo_mwpo.engine.layout.sizes import parameters_per_rank
 from nemo_mwpo.models.sizes import LayerSize, ModelSize
+
+_USUAL_EDGE = 256  # tokens between two forks of a prefix tree
+_STATES_PER_CHUNK = 8  # A chunk's temporaries in the scan are about as large as this many states.
 
 
 class Activations:
@@ -44,7 +48,7 @@ class Activations:
     def temporaries(self, stage: Stage) -> float:
         """Returns what one layer, or one tile of the head, holds only while it computes."""
         model = stage.model
-        layer = self.of_largest(stage.kinds)
+        layer = self.of_largest(stage.kinds) + max(map(self._scan_temporaries, stage.kinds))
         if not stage.has_head:
             return layer
         tile = max(self.profile.head_tile, self.tokens * model.hidden_size / self.split.context / 2)
@@ -64,11 +68,17 @@ class Activations:
         attention_itemsize = 4 if self.profile.upcasts(self.itemsize) else self.itemsize
         outside = layer.outside / (split.tensor if split.sequence else 1)
         rest = outside + layer.inside / split.tensor + self._in_experts(layer)
-        return (self.itemsize * rest + attention_itemsize * attention) / split.context
+        states = 4 * layer.state / split.tensor / min(self.profile.scan_block, _USUAL_EDGE)  # where each block begins
+        return (self.itemsize * rest + attention_itemsize * attention + states) / split.context
 
     def upcast_copy(self, elements: float) -> float:
         """Returns the size of the float32 copy that a device without bf16 matmuls makes of a weight."""
         return 4 * elements if self.profile.upcasts(self.itemsize) else 0
+
+    def _scan_temporaries(self, layer: LayerSize) -> float:
+        """Returns what the scan holds as it recomputes one block. A fused kernel holds less."""
+        chunks = min(self.tokens, self.profile.scan_block) / CHUNK
+        return 4 * _STATES_PER_CHUNK * chunks * layer.state / self.split.tensor / self.split.context
 
     def _in_flight(self, stage: Stage) -> float:
         return min(stage.in_flight, self.setup.rounded(self.setup.batches.most))

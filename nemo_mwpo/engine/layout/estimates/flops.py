@@ -59,16 +59,17 @@ class Flops(NamedTuple):
 
     dense: float  # of the layers' matmuls, outside the routed experts
     experts: float
-    attention: float
+    attention: float  # and the recurrent layers' scans
     head: float
 
     @classmethod
     def of(cls, layers: LayerSize, head: int, work: Work) -> "Flops":
         """``layers`` is the sum of some layers' sizes, and ``head`` is the number of the head's parameters, or 0."""
+        attended = sum(size * work.attended[window] for window, size in layers.attention.items())
         return cls(
             dense=2 * layers.multiplied * work.tokens,
             experts=2 * layers.multiplied_in_experts * work.tokens,
-            attention=2 * sum(size * work.attended[window] for window, size in layers.attention.items()),
+            attention=2 * (attended + layers.scanned * work.tokens),
             head=2 * head * work.scored,
         )
 

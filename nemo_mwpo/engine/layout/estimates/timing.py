@@ -56,7 +56,7 @@ def _passes_time(setup: Setup, stage: Stage, training: Training | None) -> StepT
     parts: dict[str, float] = defaultdict(float, {COMPUTE: compute})
     for transfer in traffic.activation_transfers(setup, stage, training):
         seconds = transfer.seconds(machine)
-        if transfer.pattern == traffic.ALL_TO_ALL:
+        if transfer.group.name == "expert":
             parts[ALL_TO_ALL] += seconds * setup.expert_imbalance(stage.model)
         elif transfer.pattern == traffic.MESSAGE:
             parts["pipeline messages"] += _overlapped(setup, seconds, compute) if setup.split.chunks > 1 else seconds

@@ -67,7 +67,11 @@ def activation_transfers(setup: Setup, stage: Stage, training: Training | None) 
     if split.context > 1:
         keys = token_bytes * split.context * layers.keys_on_a_rank(split.tensor)
         group = Group("context", split.context, split.tensor)
-        yield Transfer(group, RING, passes * keys, passes * len(stage.layers) * number)
+        recurrent_layers = sum(bool(layer.exchanged) for layer in stage.layers) if layers.exchanged else 0
+        yield Transfer(group, RING, passes * keys, passes * (len(stage.layers) - recurrent_layers) * number)
+        if recurrent_layers:
+            exchanged = token_bytes * layers.exchanged / split.tensor
+            yield Transfer(group, ALL_TO_ALL, passes * exchanged, 2 * passes * recurrent_layers * number)
     rows = 2 * passes * token_bytes * layers.dispatched / split.tensor  # to the experts and back
     if rows and split.expert > 1:
         group = Group("expert", split.expert, split.expert_tensor)

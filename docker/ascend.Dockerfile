@@ -8,4 +8,4 @@ COPY docker/ascend.txt /opt/pins.txt
 RUN pip install --constraint /opt/pins.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
 
 COPY . /opt/nemo-mwpo
-RUN pip install --constraint /opt/pins.txt torch-npu "/opt/nemo-mwpo[ascend]"
+RUN pip install --constraint /opt/pins.txt torch-npu "/opt/nemo-mwpo[ascend,s3,mlflow]"

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from importlib import import_module, metadata
 
 from nemo_mwpo.cluster import signals
@@ -30,6 +30,8 @@ _COMMANDS = {
     "doctor": "test this machine's numerics and collectives",
 }
 _DISTRIBUTED_COMMANDS = ("train", "evaluate", "aligner", "doctor")
+# These have one process, also where they are typed in a pod or a task of a job that is training.
+_LONE_COMMANDS = ("plan", "generate", "judge", "inspect", "convert", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -49,9 +51,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     signals.handle_warning_signal()
     with signals.listening() if command in _DISTRIBUTED_COMMANDS else nullcontext():
         try:
-            # A command that starts no ranks runs under any launcher, even one whose variables the others refuse.
-            with nullcontext() if command in _DISTRIBUTED_COMMANDS else suppress(UserError):
+            if command in _DISTRIBUTED_COMMANDS:
                 started_ranks()  # This sets RANK and WORLD_SIZE from the launcher's own variables.
+            elif command in _LONE_COMMANDS:
+                os.environ.pop("RANK", None)  # Only rank 0 prints.
             with gc_frozen():
                 module = import_module(f"nemo_mwpo.commands.{command}")
             module.main(list(argv[1:]))

@@ -1,4 +1,4 @@
-"""Remembers the Hugging Face hub's answers during a job, so that the hub is not asked twice."""
+"""Remembers the answers of the Hugging Face hub and of the servers behind URLs, so that a job asks only once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

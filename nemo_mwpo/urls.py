@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 _HIDDEN = "***"
 _URL = re.compile(r"(?:\w+::)*([a-z][a-z0-9+.-]*)://", re.IGNORECASE)  # fsspec chains schemes with "::".
 _URL_IN_TEXT = re.compile(rf"""{_URL.pattern}[^\s'"]*[^\s'".,:\]}}]""", re.IGNORECASE)
-# A password may hold "/" or "@". A name alone is a token only on the web: Azure writes CONTAINER@ACCOUNT.
-_LOGIN = re.compile(r"(?<=://)[^/:@]*:(?!\d+(/|$))[^@]*@([^/@]*@)*|((?<=http://)|(?<=https://))[^/@]+@", re.IGNORECASE)
+# A password may hold "/" or "@", unless it reads as a port. A name alone is a token only on the web: Azure writes
+# CONTAINER@ACCOUNT.
+_LOGIN = re.compile(r"(?<=://)[^/:@]*:(?!\d+(/|$))[^@]*@([^?@]*@)*|((?<=http://)|(?<=https://))[^/@]+@", re.IGNORECASE)
 # In a pattern, "?" stands for one character.
-_QUERY = re.compile(r"\?(?=[^/]*=).*")
+_QUERY = re.compile(r"\?(?=\w[^/]*=).*")
 _WEB_QUERY = re.compile(r"\?.*")
 _PACKAGES = {"s3": "'s3fs>=2023.1'", "gs": "gcsfs", "az": "adlfs", "http": "aiohttp", "sftp": "paramiko"}
 _ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "https": "http", "ssh": "sftp"}

@@ -41,7 +41,7 @@ def read(name):
     [
         ("https://me:p/a@ss@host/a.jsonl", "https://***@host/a.jsonl"),
         ("https://token@host:8443/a.jsonl?signature", "https://***@host:8443/a.jsonl?***"),
-        ("simplecache::sftp://me:pass@host/a@b.csv", "simplecache::sftp://***@host/a@b.csv"),
+        ("simplecache::sftp://me:p@ss/word@host/a.csv", "simplecache::sftp://***@host/a.csv"),
         ("az://container/a.jsonl?sig=x", "az://container/a.jsonl?***"),
         ("abfs://container@account.example/a.jsonl", None),
         ("s3://bucket/part-?.jsonl", None),

@@ -1,6 +1,7 @@
 """The speeds of devices and of the links between them, from which the planner estimates time and a run its MFU."""
 
 import functools
+import re
 import timeit
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -67,15 +68,20 @@ DEVICE_MODELS = {
     "b200": _model("cuda", 178, tflops=2250, memory=7700, link=900, network=50),
     "910b": _model("ascend", 60, tflops=313, memory=1600, link=196, network=25),
 }
+_PCIE_BANDWIDTH = 32 * _GIGA  # 16 lanes of PCIe 4.0
 
 
 def accelerator_rates(backend: str, name: str) -> DeviceRates:
     """Returns the bf16 rates of the device that a driver calls ``name``, such as "NVIDIA H100 80GB HBM3"."""
     name = name.lower().removeprefix("ascend")
-    is_slower_card = "pcie" in name or "nvl" in name
     for key, model in DEVICE_MODELS.items():
-        if any(word.startswith(key) for word in name.split()):
-            return replace(model.rates, is_known=not is_slower_card)
+        # A 910B's name goes on with its grade, as in 910B3, but an A1000 is no A100.
+        if re.search(rf"\b{key}" + (r"(?!\d)" if model.backend == "cuda" else ""), name):
+            if "pcie" in name or "nvl" in name:  # These are slower, and NVLink joins at most two of them.
+                return replace(model.rates, is_known=False, link_bandwidth=_PCIE_BANDWIDTH)
+            return model.rates
+    if "rtx" in name:
+        return replace(typical_rates(backend), link_bandwidth=_PCIE_BANDWIDTH)
     return typical_rates(backend)
 
 

@@ -84,7 +84,7 @@ def _innermost_calls(stack: traceback.StackSummary) -> str:
 
 
 def _awaited(stacks: Collection[traceback.StackSummary]) -> Awaited | None:
-    if any(_LOCK_FILE in stack[-1].filename for stack in stacks):
+    if any(_LOCK_FILE in frame.filename for stack in stacks for frame in stack):
         return "lock"
     if waits := [stack for stack in stacks if _is_waiting(stack[-1])]:
         is_untimed = all(_caller_of_torch(stack).endswith(_UNTIMED_FILE) for stack in waits)

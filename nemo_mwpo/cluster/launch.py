@@ -34,6 +34,19 @@ def started_nodes() -> int | None:
     return int(os.environ.get("WORLD_SIZE", "1")) if WHOLE_NODE in os.environ else None
 
 
+def leave_launcher() -> None:
+    """Makes this process a job of its own, with one rank, whatever a launcher has put in its environment."""
+    launchers.forget_launcher(os.environ)
+    os.environ.update(launchers.rank_variables(0, 1, 0, 1))
+    _use_own_store()
+
+
+def _use_own_store() -> None:
+    """No other node has to find this one, so its store may take any free port."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.pop(USE_AGENT_STORE, None)
+
+
 def default_ranks(available: int | None, is_given: bool) -> tuple[int, int]:
     """Returns (ranks per node, nodes) as the launcher has started them, or else with all ``available`` devices.
 
@@ -120,9 +133,8 @@ def _start_node(devices: int, nodes: int, available: int | None) -> None:
     launchers.forget_launcher(os.environ)
     if nodes == 1 and (idle := slurm.unused_nodes(os.environ)):
         say(f"This command leaves {idle} of its Slurm job's nodes idle. Start it with srun to use them all.")
-    if nodes == 1:  # No other node has to find this one, so its store may take any free port.
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        os.environ.pop(USE_AGENT_STORE, None)
+    if nodes == 1:
+        _use_own_store()
     if devices == 1:
         os.environ.update(launchers.rank_variables(node, nodes, 0, 1))
         if nodes > 1 and "SLURM_CPUS_PER_TASK" in os.environ and "OMP_NUM_THREADS" not in os.environ:
@@ -148,7 +160,7 @@ def _own_cores() -> int:
 
 def _join_nodes(devices: int, nodes: int) -> int:
     """Waits for the other nodes, checks that each has as many ``devices``, and returns this node's number."""
-    if nodes > 1 and not started_nodes() and "NODE_RANK" in os.environ:  # as Lightning's jobs are started by hand
+    if nodes > 1 and (started_nodes() or 1) == 1 and "NODE_RANK" in os.environ:  # as Lightning's are started by hand
         os.environ.update(launchers.node_variables(whole_number(os.environ, "NODE_RANK"), nodes))
     started = started_nodes()
     if not started:

@@ -39,6 +39,7 @@ def set_torchrun_variables(env: MutableMapping[str, str]) -> None:
             env[WHOLE_NODE] = "1"
     elif any(env.get(name) == "1" for name in ("SLURM_STEP_NUM_TASKS", *_MPI_SIZES)):
         env[WHOLE_NODE] = "1"
+        env.pop("WORLD_SIZE", None)  # One that a batch script has exported would be read as the number of nodes.
     elif env.get("PMI_SIZE"):
         raise UserError(
             f"A launcher started {env['PMI_SIZE']} tasks, but does not say which share a node. "

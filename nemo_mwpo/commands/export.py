@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
+from nemo_mwpo.cluster.launch import leave_launcher
 from nemo_mwpo.console import say
 from nemo_mwpo.engine.export.from_folder import export_step
 from nemo_mwpo.revisions import pinning
 from nemo_mwpo.runs.resume.recorded import recorded_commits, recorded_config
 from nemo_mwpo.urls import hiding_secrets
 
-_DESCRIPTION = """Write a kept checkpoint as a Hugging Face model. It needs no accelerator, and the run may be going on.
-Under torchrun or srun, the ranks share the work."""
+_DESCRIPTION = "Write a kept checkpoint as a Hugging Face model. It needs no accelerator, and the run may be going on."
 
 
 def main(arguments: list[str]) -> None:
@@ -21,7 +21,10 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter alone, instead of merging it")
     parser.add_argument("--model", metavar="NAME", help="the starting model, if it has moved")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the Python files that come with it")
+    parser.add_argument("--distributed", action="store_true", help="share the work among a launcher's ranks")
     options = parser.parse_args(arguments)
+    if not options.distributed:
+        leave_launcher()
     run = options.run.expanduser()
     with pinning(recorded_commits(recorded_config(run))):
         export_step(run, options.target, options.step, options.model, options.trust_remote_code, options.adapter)

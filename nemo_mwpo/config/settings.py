@@ -122,7 +122,7 @@ class TrainSettings:
         if self.seed >= 2**32:
             raise UserError(f"train.seed={self.seed} must be below 2**32.")
         if self.recompute_layers and self.recompute is False:
-            raise UserError("train.recompute_layers needs train.recompute=true, or null.")
+            raise UserError("train.recompute_layers needs train.recompute=true. Or set train.recompute_layers=null.")
         self.time_limit = math.inf if self.max_time is None else seconds("train.max_time", self.max_time)
 
     @property

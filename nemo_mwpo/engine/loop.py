@@ -55,7 +55,8 @@ def train(job: Job) -> None:
 def _prepare_and_train(job: Job, state: RunState) -> Checkpoint:
     """Loads the policy, does a dry run, scores the reference and takes the steps. Returns the last checkpoint."""
     settings, inputs, world, records = job.settings, job.inputs, job.world, job.records
-    world.on_rank_zero(partial(check_disk, records.folder.path, job.layout.storage, settings.train, state.steps))
+    storage = job.layout.storage
+    world.on_rank_zero(partial(check_disk, records.folder.path, storage, settings.train, state.step, state.steps))
     job.describe("train")
     say(f"Steps: {state.steps:,}, at a peak learning rate of {state.optim.peak_rate:g}")
     if notice := few_steps_notice(state):

@@ -26,6 +26,10 @@ def test_a_batch_script_or_a_step_of_one_task_is_not_a_rank(place, env):
     assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} & adopted(place(env)).keys()
 
 
+def test_a_step_of_one_task_is_one_node_whatever_its_script_has_exported():
+    assert "WORLD_SIZE" not in adopted(JOB | {"SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "8"})
+
+
 @pytest.mark.parametrize("place", [dict, in_enroot])
 @pytest.mark.parametrize(("hosts", "first"), [("gpu[07-08,11],cpu1", "gpu07"), ("r[1-2]n[3,5]", "r1n3"), ("a,b", "a")])
 def test_an_srun_step(place, hosts, first):

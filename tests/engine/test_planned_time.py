@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.random_model import SHAPES, write_without_weights
 from nemo_mwpo import UserError
+from nemo_mwpo.backends.rates import accelerator_rates
 from nemo_mwpo.commands import plan
 from nemo_mwpo.config.compose import read_settings
 from nemo_mwpo.engine.layout.estimates.timing import ALL_TO_ALL
@@ -107,3 +108,19 @@ def test_a_row_that_alone_decides_the_layout_is_named(models, printed, tmp_path)
     rows[41]["chosen_response"] = " 5" * 64_000
     text = printed(*given, f"data.train={tiny.write_jsonl(tmp_path / 'long.jsonl', rows)}")
     assert re.search(r"decided by .*42.*, which has 64,\d+ tokens\. With data.max_length=\d+, another layout", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_known", "link"),
+    [
+        ("NVIDIA H100 80GB HBM3", True, 450),
+        ("NVIDIA A100-SXM4-80GB", True, 300),
+        ("NVIDIA H100 PCIe", False, 32),
+        ("NVIDIA RTX A1000", False, 32),
+        ("NVIDIA GB200", False, 450),
+        ("Ascend910B3", True, 196),
+    ],
+)
+def test_a_devices_rates_are_found_by_its_name(name, is_known, link):
+    rates = accelerator_rates("ascend" if "Ascend" in name else "cuda", name)
+    assert (rates.is_known, rates.link_bandwidth) == (is_known, link * 1e9)

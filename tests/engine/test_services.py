@@ -84,6 +84,7 @@ def trained(tmp_path_factory, llama):
 
 
 def export(job, target, *options, ranks=1, function=with_small_shares):
+    options += ("--distributed",) * (ranks > 1)
     return jobs.fork(job.folder, "export", job.output, target, "--step=last", *options, ranks=ranks, function=function)
 
 
@@ -97,6 +98,17 @@ def test_shared_hashing_gives_the_digest_of_one_process(trained):
     assert state["run"]["model"] == model.digest()
     for ranks in (2, 3, 64):
         assert [x for rank in range(ranks) for x in model.file_digests(rank, ranks)] == model.initial_digests
+
+
+def test_an_export_in_a_pod_of_a_job_runs_alone(trained, tmp_path):
+    assert "Wrote " in export(trained, tmp_path / "model", function=in_a_workers_pod).succeeded().output
+    assert_same_model(tmp_path / "model", trained)
+
+
+def in_a_workers_pod(*arguments):
+    del os.environ["LOCAL_RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+    os.environ.update(PET_NNODES="2", PET_NODE_RANK="1", RANK="1", WORLD_SIZE="2")
+    jobs.command_line(*arguments)
 
 
 def test_ranks_share_an_export_to_a_folder(trained, tmp_path):

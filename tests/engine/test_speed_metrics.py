@@ -58,5 +58,7 @@ def test_the_disk_is_checked_before_the_first_step(job: Job):
     assert not (job.output / "metrics.jsonl").exists()
     outcome = job.run("train.validation_interval=1", function=one_checkpoint_and_the_model).succeeded()
     assert "may need up to" in outcome.output
-    job.run("train.epochs=2", function=partial(with_free_bytes, weights)).succeeded()  # Its own checkpoints count.
+    # Its own checkpoints count, but the next one is written beside them.
+    job.run("train.epochs=2", function=partial(with_free_bytes, weights)).refused("of disk")
+    job.run("train.epochs=2", function=one_checkpoint_and_the_model).succeeded()
     job.run("train.epochs=3", "train.check_disk=false", function=partial(with_free_bytes, 0)).succeeded()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from nemo_mwpo.cache import cached_folder, digest_of
+from nemo_mwpo.console import Progress
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.hub_answers import hub_answers
 from nemo_mwpo.json_type import Json
@@ -120,9 +121,11 @@ class _Store:
         if mark := next(filter(None, map(details.get, _VERSION_KEYS)), None):
             return digest_of(mark, details.get("size"))
         digest = hashlib.sha256()
+        progress = Progress("Reading", 0, "bytes", shown=False)  # The watchdog cannot see reads from a socket.
         with self._filesystem.open(path, "rb", block_size=0 if self.url.kind == "http" else None) as file:
             while block := file.read(1 << 22):
                 digest.update(block)
+                progress.advance(len(block))
         return digest.hexdigest()
 
     def cached(self, objects: Sequence[_Object]) -> Path:

@@ -15,8 +15,8 @@ from nemo_mwpo.models.sizes import SplitLimits
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 SAVE_MEMORY = (
-    "Set a lower device_memory, so that the plan leaves more room. Or set train.recompute=true, lower "
-    "train.micro_batch_tokens, or split or shard the model further."
+    "Set a lower device_memory, so that the plan leaves more room. Or set train.recompute=true "
+    "train.recompute_layers=null, lower train.micro_batch_tokens, or split or shard the model further."
 )
 OLDEST_TORCH_FOR_SHARDING = "2.11"
 

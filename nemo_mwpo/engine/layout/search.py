@@ -23,6 +23,7 @@ _MIN_GAIN_OVER_SIMPLE = 0.1
 # What takes more memory only to gain speed may fill only this fraction of it, in case the estimate is wrong. That is
 # such a micro-batch, recomputing only some layers, and sharding within each of several nodes.
 _MAX_FILL_FOR_SPEED = 0.8
+_MIN_GAIN_FROM_FILLING = 0.02  # Any other layout that fills more must save this fraction of the time.
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class LayoutSearch:
             if self._cost(candidate) >= to_beat:  # More recomputation would only slow it down.
                 break
             layout = candidate if self._fits(candidate) else self._with_more_recomputation(candidate)
-            if layout and self._cost(layout) < to_beat:
-                best, to_beat = layout, self._cost(layout)
+            if layout and self._cost_with_risk(layout) < to_beat:
+                best, to_beat = layout, self._cost_with_risk(layout)
         return best
 
     def fitting(self) -> list[Layout]:
@@ -175,6 +176,10 @@ class LayoutSearch:
         """Returns the seconds by which a layout is ranked. A reference that is the same model would change little."""
         seconds = layout.step.total + (layout.reference_seconds if self.reference else 0)
         return seconds * (1 + _MIN_GAIN_PER_DOUBLING) ** self._doublings(layout.micro_batch_tokens)
+
+    def _cost_with_risk(self, layout: Layout) -> float:
+        is_tight = layout.memory.total > _MAX_FILL_FOR_SPEED * self.machine.memory
+        return self._cost(layout) * (1 + is_tight * _MIN_GAIN_FROM_FILLING)
 
     def _order(self, layout: Layout) -> tuple[float, int]:
         return self._cost(layout), -layout.micro_batch_tokens

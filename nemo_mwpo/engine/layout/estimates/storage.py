@@ -23,14 +23,15 @@ class Storage:
         trained = training.lora_rank * int(model.all_layers.adapter.sum()) if training.lora_rank else model.parameters
         return cls(4 * training.saved_tensors * trained, itemsize * model.parameters)
 
-    def least_on_disk(self, train: TrainSettings, steps: int) -> int:
-        """Returns what a run of ``steps`` surely has on disk at one time."""
-        saves = 1 if train.patience else _times(train.save_interval, steps)  # With patience, it may end early.
-        return self._on_disk(train.keep_checkpoints, saves)
+    def least_on_disk(self, train: TrainSettings, steps: int, done: int, saved: int) -> int:
+        """Returns what a run surely has at one time, if ``done`` steps have left ``saved`` checkpoints."""
+        past = done // train.save_interval if train.save_interval else 0
+        to_come = 1 if train.patience else _times(train.save_interval, steps) - past  # With patience, it may end early.
+        return self._on_disk(train.keep_checkpoints, saved + to_come)
 
-    def most_on_disk(self, train: TrainSettings, steps: int) -> int:
+    def most_on_disk(self, train: TrainSettings, steps: int, saved: int = 0) -> int:
         """Returns what it has if its best checkpoint is an old one, which is kept too."""
-        saves = _times(train.save_interval, steps) + _times(train.validation_interval, steps) - 1
+        saves = saved + _times(train.save_interval, steps) + _times(train.validation_interval, steps) - 1
         if train.validation_interval and train.save_interval:
             saves -= (steps - 1) // math.lcm(train.save_interval, train.validation_interval)
         return self._on_disk(train.keep_checkpoints + 1, saves)

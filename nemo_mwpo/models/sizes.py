@@ -101,11 +101,6 @@ class ModelSize:
         return [first.setdefault(repr(layer), number) for number, layer in enumerate(self.layers)]
 
     @property
-    def windows(self) -> list[int | None]:
-        """The layers' sliding windows. None is full attention."""
-        return list(self.all_layers.attention)
-
-    @property
     def embedding_parameters(self) -> int:
         """The number of parameters in the embeddings, or in the head."""
         return self.vocabulary * self.hidden_size

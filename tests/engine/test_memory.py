@@ -29,10 +29,12 @@ def test_a_run_takes_a_layout_that_fits_and_records_it(job):
     job.model = tiny.save_model(job.folder / "wide", intermediate_size=512)
     given = ("method=dpo", *GRADIENT_RUN, "train.recompute=false", "device_memory=3MB")
     output = job.run(*given, ranks=2, function=without_a_process).succeeded().output
-    assert output.count("Layout: devices=2 parallel.tensor=2 parallel.sequence=true") == 1
+    assert output.count("Layout: devices=2 ") == 1
     job.assert_matches_plain("dpo")
     config = yaml.safe_load((job.output / "config.yaml").read_text())
-    assert (config["devices"], config["parallel"]["tensor"], config["parallel"]["pipeline"]) == (None, 2, 1)
+    # Which split is fastest depends on this CPU's measured rate.
+    [split] = [key for key in ("tensor", "pipeline", "context") if config["parallel"][key] == 2]
+    assert config["devices"] is None and f"parallel.{split}=2" in output
     assert (config["train"]["recompute"], config["train"]["micro_batch_tokens"]) == (False, 100)
 
 

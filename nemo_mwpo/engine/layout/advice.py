@@ -112,7 +112,7 @@ def _length_that_fits(search: LayoutSearch) -> int | None:
     rounded_up = 1 << (search.workload.length - 1).bit_length()
     length = rounded_up // 2
     while length >= _MIN_LENGTH:
-        if replace(search, workload=AssumedWorkload.of(length, search.model, search.settings)).can_fit():
+        if replace(search, workload=AssumedWorkload.of(length, search.settings)).can_fit():
             return length
         length //= 2
     return None

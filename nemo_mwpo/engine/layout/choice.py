@@ -37,7 +37,7 @@ def layout_search(
     pairs = data.get("train" if trains else "validation")
     workload: Workload
     if not pairs:
-        workload = AssumedWorkload.of(settings.data.max_length or min(model.positions, _ASSUMED_LENGTH), size, settings)
+        workload = AssumedWorkload.of(settings.data.max_length or min(model.positions, _ASSUMED_LENGTH), settings)
     elif trains:
         workload = MeasuredWorkload(pairs, settings.batches(pairs), size)
     else:

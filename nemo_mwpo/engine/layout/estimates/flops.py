@@ -1,7 +1,9 @@
 """Counts the FLOPs of a model on some pairs, for the planner and for a run's MFU."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -14,29 +16,35 @@ from nemo_mwpo.models.sizes import LayerSize, ModelSize
 class Work:
     """What there is to compute of some prefix trees."""
 
-    tokens: float
+    # The positions in their sequences at which the branches begin and end
+    starts: Sequence[int]
+    ends: Sequence[int]
     scored: float  # the tokens that the output head takes
-    attended: dict[int | None, float]  # pairs of a query and a key, for each sliding window of the model
+    share: float = 1  # of the branches that counts, as when this is the mean of several steps
+    _by_window: dict[int | None, float] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def of(cls, trees: Sequence[Tree], model: ModelSize) -> "Work":
+    def of(cls, trees: Sequence[Tree]) -> "Work":
         starts = [shared for tree in trees for shared in tree.shared]
         ends = [len(inputs) for tree in trees for inputs in tree.inputs]
-        return cls.of_branches(np.array(starts), np.array(ends), sum(map(_scored_tokens, trees)), model)
-
-    @classmethod
-    def of_branches(cls, starts: np.ndarray, ends: np.ndarray, scored: int, model: ModelSize) -> "Work":
-        """Returns the work on branches that run from the positions ``starts`` of their sequences up to ``ends``."""
-        attended = {window: _attended(ends, window) - _attended(starts, window) for window in model.windows}
-        return cls(int((ends - starts).sum()), scored, attended)
+        return cls(starts, ends, sum(map(_scored_tokens, trees)))
 
     @classmethod
     def mean(cls, works: Sequence["Work"]) -> "Work":
-        def mean(values: Iterable[float]) -> float:
-            return sum(values) / len(works)
+        starts = [start for work in works for start in work.starts]
+        ends = [end for work in works for end in work.ends]
+        return cls(starts, ends, fmean(work.scored for work in works), 1 / len(works))
 
-        attended = {window: mean(work.attended[window] for work in works) for window in works[0].attended}
-        return cls(mean(work.tokens for work in works), mean(work.scored for work in works), attended)
+    @cached_property
+    def tokens(self) -> float:
+        return self.share * (sum(self.ends) - sum(self.starts))
+
+    def attended(self, window: int | None) -> float:
+        """Returns the pairs of a query and a key, in a layer with this sliding window."""
+        if window not in self._by_window:
+            pairs = _attended(np.array(self.ends), window) - _attended(np.array(self.starts), window)
+            self._by_window[window] = self.share * pairs
+        return self._by_window[window]
 
 
 def _attended(lengths: np.ndarray, window: int | None) -> float:
@@ -68,7 +76,7 @@ class Flops(NamedTuple):
         return cls(
             dense=2 * layers.multiplied * work.tokens,
             experts=2 * layers.multiplied_in_experts * work.tokens,
-            attention=2 * sum(size * work.attended[window] for window, size in layers.attention.items()),
+            attention=2 * sum(size * work.attended(window) for window, size in layers.attention.items()),
             head=2 * head * work.scored,
         )
 
@@ -80,5 +88,5 @@ def matmul_passes(trains_weights: bool) -> int:
 
 def step_flops(model: ModelSize, tree: Tree, trains_weights: bool) -> float:
     """Returns the FLOPs that a training step on ``tree`` needs, without any recomputation or padding."""
-    flops = Flops.of(model.all_layers, model.embedding_parameters, Work.of([tree], model))
+    flops = Flops.of(model.all_layers, model.embedding_parameters, Work.of([tree]))
     return matmul_passes(trains_weights) * (flops.dense + flops.experts + flops.head) + 3 * flops.attention

@@ -57,24 +57,23 @@ class AssumedWorkload:
     """A workload without data. Every sequence has ``length`` tokens, half of them in the prompt."""
 
     length: int
-    model: ModelSize
     batch_size: int
     responses: int  # in each pair: 1 if the method needs no rejected response
     steps: int
     distinct_share: float
 
     @classmethod
-    def of(cls, length: int, model: ModelSize, settings: Settings) -> "AssumedWorkload":
+    def of(cls, length: int, settings: Settings) -> "AssumedWorkload":
         train = settings.train
         responses = 2 if settings.make_method().needs.rejected else 1
         steps = train.max_steps or train.epochs * math.ceil(ASSUMED_PAIRS / train.global_batch_size)
-        return cls(length, model, train.global_batch_size, responses, steps, 1 / train.epochs)
+        return cls(length, train.global_batch_size, responses, steps, 1 / train.epochs)
 
     def micro_batches(self, ranks: int, tokens: int) -> MicroBatchStats:
         prompt = self.length // 2
         pairs, pair_tokens = math.ceil(self.batch_size / ranks), prompt + self.responses * (self.length - prompt)
-        starts = np.tile([0, prompt][: self.responses], pairs)
-        work = Work.of_branches(starts, np.full_like(starts, self.length), pairs * (pair_tokens - prompt), self.model)
+        starts = [0, prompt][: self.responses] * pairs
+        work = Work(starts, [self.length] * len(starts), pairs * (pair_tokens - prompt))
         # Real pairs differ in length, and so come close to any limit.
         longest = max(pair_tokens, min(tokens, pairs * pair_tokens))
         number = math.ceil(pairs * pair_tokens / longest)
@@ -106,12 +105,14 @@ class _Step:
             self._cached_shares[ranks] = [_Share(x, tokens_of(self.tree, chain.from_iterable(x))) for x in shares]
         return self._cached_shares[ranks]
 
-    def busiest(self, ranks: int, tokens: int) -> tuple[int, Work]:
-        """Returns the number of micro-batches of the rank that has most tokens, and its work."""
-        examples, model = self.tree.examples, self.model
-        parts = fill(self.tree, max(self.shares(ranks), key=lambda share: share.tokens).groups, tokens)
-        trees = [Tree([examples[pair] for pair in x.pairs], model.rope_switch, model.shares_prefixes) for x in parts]
-        return len(parts), Work.of(trees, model)
+    def busiest(self, ranks: int, tokens: int) -> list[Sequence[int]]:
+        """Returns the pairs in each micro-batch of the rank that has most tokens."""
+        share = max(self.shares(ranks), key=lambda share: share.tokens)
+        return [micro_batch.pairs for micro_batch in fill(self.tree, share.groups, tokens)]
+
+    def work(self, micro_batches: Sequence[Sequence[int]]) -> Work:
+        examples = ([self.tree.examples[pair] for pair in pairs] for pairs in micro_batches)
+        return Work.of([Tree(x, self.model.rope_switch, self.model.shares_prefixes) for x in examples])
 
 
 class MeasuredWorkload:
@@ -135,15 +136,14 @@ class MeasuredWorkload:
         return self._cached_stats[ranks, tokens]
 
     def _measure(self, ranks: int, tokens: int) -> MicroBatchStats:
-        shares = [share for step in self._heaviest for share in step.shares(ranks)]
-        most_tokens, most_pairs = max(x.tokens for x in shares), max(sum(map(len, x.groups)) for x in shares)
+        most_tokens = max(share.tokens for step in self._heaviest for share in step.shares(ranks))
         # If any share must be split, some step may fill a micro-batch to the limit.
         longest = max(min(most_tokens, tokens), *(step.longest_pair for step in self._heaviest))
-        # Two micro-batches in a row have more than the limit.
-        most = 1 if most_tokens <= tokens else min(most_pairs, math.ceil(2 * most_tokens / tokens))
+        # A lighter step may have more micro-batches, but they hold no more tokens.
+        most = max(len(step.busiest(ranks, tokens)) for step in self._heaviest)
 
-        numbers, works = zip(*(step.busiest(ranks, tokens) for step in self._usual), strict=True)
-        number, work = fmean(numbers), Work.mean(works)
+        usual = [step.busiest(ranks, tokens) for step in self._usual]
+        number, work = fmean(map(len, usual)), Work.mean(list(map(_Step.work, self._usual, usual)))
         usual_longest = max(work.tokens / number, fmean(step.longest_pair for step in self._usual))
         idle = ranks - max(len(step.shares(ranks)) for step in self._usual)
         return MicroBatchStats(longest, most, number, usual_longest, work, idle)

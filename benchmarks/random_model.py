@@ -35,6 +35,15 @@ SHAPES = {
         "qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151_936, False, moe_intermediate_size=1536, num_experts=128
     ),
     "gpt-oss-120b": _shape("gpt_oss", 36, 2880, 2880, 64, 8, 64, 201_088, False, num_local_experts=128),
+    "qwen3.5-0.8b": _shape("qwen3_5_text", 24, 1024, 3584, 8, 2, 256, 248_320, True, linear_num_value_heads=16),
+    "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 256, 248_320, False),
+    "nemotron-3-30b-a3b": _shape("nemotron_h", 52, 2688, 1856, 32, 2, 128, 131_072, False)
+    | {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", "mamba_num_heads": 64}
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+    | {"moe_shared_expert_intermediate_size": 3712},
+    # Nemotron-H-8B's first ten layers, at a quarter of their width
+    "nemotron-small": _shape("nemotron_h", 10, 1024, 5376, 8, 2, 128, 131_072, False)
+    | {"hybrid_override_pattern": "M-M-M-M*-M", "mamba_num_heads": 32, "n_groups": 2},
     "tiny": _shape("llama", 2, 64, 128, 4, 2, 16, 512, True),
 }
 # In tokens, about as in UltraFeedback
@@ -81,13 +90,16 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder")
     parser.add_argument("--layers", type=int, help="fewer than the real model has")
+    parser.add_argument("--vocabulary", type=int, help="fewer tokens than the real model has")
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     text.add_argument("--pairs", type=int, help="download nothing: make a tokenizer, and FOLDER/pairs.jsonl for it")
     options = parser.parse_args()
 
     shape = SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
-    size = shape["vocab_size"]
+    size = shape["vocab_size"] = options.vocabulary or shape["vocab_size"]
+    if "hybrid_override_pattern" in shape:
+        shape["hybrid_override_pattern"] = shape["hybrid_override_pattern"][: shape["num_hidden_layers"]]
     tokenizer = tokenizer_of_numbers(size) if options.pairs else AutoTokenizer.from_pretrained(options.tokenizer)
     config = config_of(shape, tokenizer)
     torch.manual_seed(0)

@@ -158,8 +158,8 @@ def write_pairs(data: str, count: int, system_tokens: int, task: Task) -> float:
         for pair in examples:
             sides = {"prompt": pair.prompt, "chosen_response": pair.chosen, "rejected_response": pair.rejected}
             print(json.dumps({column: tokenizer.decode(ids.tolist()) for column, ids in sides.items()}), file=file)
-    pack, shape = build_pack(Tree(examples)), model.architecture
-    body, head = shape.layers * shape.layer_parameters(), shape.vocabulary * shape.hidden_size
+    pack, size = build_pack(Tree(examples)), model.size(None)
+    body, head = size.all_layers.multiplied + size.all_layers.multiplied_in_experts, size.embedding_parameters
     # Two for each weight and token, in the reference's pass, the policy's, and twice in the backward pass.
     return 8 * (body * len(pack.tokens) + head * len(pack.labels))
 

@@ -47,6 +47,7 @@ JOBS = {
     "8b": Job("llama-3.1-8b", nodes=8, pairs=1024),
     "70b": Job("llama-3.1-70b", nodes=64, pairs=2048),
     "235b": Job("qwen3-235b-a22b", nodes=32, pairs=1024),
+    "hybrid": Job("qwen3.5-35b-a3b", nodes=2, pairs=128),
 }
 
 

@@ -59,7 +59,7 @@ def test_loss_gradients_and_export_are_those_of_transformers(tmp_path, family):
     split.assert_same_run(job)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "olmo2", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma2", "olmo2", "deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"])
 def test_bf16_is_close(tmp_path, family):
     job = Job(tmp_path, families.save(tmp_path / "model", family))
     job.run("train.precision=bf16", "train.max_steps=1", "parallel.tensor=2", ranks=2).succeeded()

@@ -34,6 +34,7 @@ def simulate_one_gpu(command, *arguments):
         ("gemma2", ["method=hypo", "lora.rank=4", "train.recompute=true"]),
         ("deepseek_v3", ["method=mwpo", "train.recompute=true"]),
         ("gpt_oss", ["method=rainbowpo"]),
+        ("qwen3_5_text", ["method=dpo"]),
     ],
 )
 def test_the_host_waits_for_the_device_only_at_the_end_of_a_step(tmp_path, family, overrides):

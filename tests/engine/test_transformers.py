@@ -46,7 +46,7 @@ def test_a_native_type_gives_the_native_result_and_does_not_resume_as_it(tmp_pat
         plain.assert_metrics(found, {name: expected[name] for name in ("loss", "grad_norm", "chosen_logp")})
     exports = [load_file(run.output / "model/model.safetensors") for run in (job, native)]
     torch.testing.assert_close(*exports, rtol=0, atol=1e-5)
-    job.run(*GRADIENT_RUN).refused("trained with the transformers implementation of its model", TRANSFORMERS)
+    assert "in the transformers implementation (the run began so)" in job.run(*GRADIENT_RUN).succeeded().output
     native.run(*GRADIENT_RUN, TRANSFORMERS).refused("trained with the megatron implementation")
 
 

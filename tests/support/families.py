@@ -18,6 +18,7 @@ DEEPSEEK = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, **LATENT, **EX
 MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
 DELTA_NET = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 6, "head_dim": 16}
 DELTA_NET |= {"linear_value_head_dim": 10, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+DELTA_NET |= {"rms_norm_eps": 0.01}  # The norm of a head's small output would magnify rounding errors.
 SHARED_EXPERT = {"num_experts": 4, "shared_expert_intermediate_size": 20, **EXPERTS}
 GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 12, "final_logit_softcapping": 3.0}
 GEMMA4 |= {"hidden_size_per_layer_input": 0, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
@@ -102,16 +103,18 @@ FAMILIES = {
 
 def save(folder, family, **settings):
     tiny.save_model(folder, family, **SHAPE | FAMILIES[family] | settings)
-    perturb(folder)
+    perturb(folder, query_scale=0.25 if family.startswith("gemma4") else 1)  # Gemma 4's attention has no scale.
     return folder
 
 
-def perturb(folder):
+def perturb(folder, query_scale=1):
     """Moves the tensors that start as zeros or ones, or that would make a recurrence forget within a token."""
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
         if name.endswith(("e_score_correction_bias", "proj_bias", "layer_scalar")):
             tensor += 0.1 * torch.randn_like(tensor)
+        elif name.endswith("q_norm.weight"):
+            tensor *= query_scale
         elif name.endswith("A_log"):
             tensor.uniform_(-4, 1)
         elif name.endswith("dt_bias"):

@@ -65,7 +65,7 @@ FAMILIES = {
     ),
     "ministral3": _newer_family(
         "Ministral3ForCausalLM",
-        {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5},
+        {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "pad_token_id": 11},
         readers.ministral3,
         always,
     ),

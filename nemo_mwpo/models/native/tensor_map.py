@@ -66,6 +66,8 @@ class TensorMap:
         if name == HEAD:
             return [HEAD, f"language_model.{HEAD}"]
         name = _with_prefix(_replaced(name, self.family.renamed), self._stored_prefix)
+        if self.model.multimodal == "kimi_k25":  # transformers saves its layers under the name of the tower's.
+            return [name, name.replace(".layers.", ".blocks.")]
         return [_replaced(name, self.family.saved_as), name]
 
     @cached_property

@@ -74,9 +74,10 @@ class Activity:
         """Describes the threads that do this rank's work: the main one, and any that writes a checkpoint."""
         before = _bytes_moved()
         stacks = {name: traceback.extract_stack(frame) for name, frame in _working_threads()}
-        self._bytes += _bytes_moved() - before  # Reading the source files is no progress.
         text = "".join(f"{name}:\n{_innermost_calls(stack)}" for name, stack in stacks.items())
-        return Report(_awaited(stacks.values()), idle_seconds, text.rstrip())
+        awaited = _awaited(stacks.values())
+        self._bytes += _bytes_moved() - before  # Reading source files and libraries for this is no progress.
+        return Report(awaited, idle_seconds, text.rstrip())
 
 
 def _innermost_calls(stack: traceback.StackSummary) -> str:

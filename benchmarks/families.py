@@ -169,9 +169,8 @@ def grow_recurrence(family: str, settings: Settings, world: World, rounds: int) 
     works = [work_on(3200), work_on(32_000)]
     short, long = np.median(seconds(works, rounds), 1)
     small, large = (peak_bytes(work) / 2**30 for work in works)
-    print(
-        f"{family:13} 3,200 tokens: {short:.3g} s, {small:.3g} GiB. 32,000: {long / short:.1f}×, {large / small:.1f}×"
-    )
+    print(f"{family}: {short:.3g} s and {small:.3g} GiB at 3,200 tokens.", end=" ")
+    print(f"At 32,000, {long / short:.1f} times the time and {large / small:.1f} times the memory.")
 
 
 def peak_bytes(work: Work) -> int:

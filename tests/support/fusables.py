@@ -3,6 +3,7 @@
 import torch
 
 from nemo_mwpo.backends.kernels import elementwise
+from nemo_mwpo.backends.kernels.recurrence import convolution
 from nemo_mwpo.scoring import head
 
 CLAMP = (1.702, 0.75)
@@ -21,6 +22,7 @@ def calls(tokens, dtype, device="cpu", size=64):
     weights = wide[1, :, None].abs()
     logits, bias = random(tokens, width), random(tokens + width)[tokens:]
     labels = torch.randint(-width // 2, 2 * width, (tokens,), generator=generator).to(device)
+    with_history, taps = random(tokens + 3, size), random(4, size, dtype=torch.float32)
     return {
         "rotate": (elementwise.rotate, heads[:, :, :4].flatten(1, 2), cos, sin, False, 1),
         "rotate, strided": (elementwise.rotate, heads[:, :, 4], cos, sin, False, -1),
@@ -37,6 +39,10 @@ def calls(tokens, dtype, device="cpu", size=64):
         "rms_norm": (elementwise.rms_norm, hidden, gain, 1e-6),
         "rms_norm_backward": (elementwise.rms_norm_backward, hidden, gain, scale, slope, True),
         "rms_norm_backward, frozen": (elementwise.rms_norm_backward, hidden, gain, scale, slope, False),
+        "gated, squared ReLU": (elementwise.gated, hidden, "relu2", None),
+        "gated_backward, squared ReLU": (elementwise.gated_backward, hidden, slope, "relu2", None),
+        "convolve": (convolution.convolve, with_history, taps, None),
+        "convolve_backward": (convolution.convolve_backward, with_history, taps, gain, slope[:, 0]),
         "tile_sums": (head.tile_sums, logits, None, labels, None, False),
         "tile_sums, with all": (head.tile_sums, logits, bias, labels, 3.0, True),
         "tile_gradients": (head.tile_gradients, logits, None, labels, None, wide[0] + 9, wide[1]),

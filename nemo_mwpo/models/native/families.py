@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.native import readers
 from nemo_mwpo.models.native.family import Family
 from nemo_mwpo.models.native.readers import always, by_layer_type
@@ -33,7 +34,7 @@ _QWEN3_5 = _newer_family(
 )
 _QWEN3_5_MOE = _QWEN3_5.defaults | {"num_key_value_heads": 2, "moe_intermediate_size": 512, "norm_topk_prob": True}
 
-_GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "tie_word_embeddings": True}
+_GEMMA: Json = {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "tie_word_embeddings": True}
 _GEMMA |= {"num_key_value_heads": 4, "pad_token_id": 0, "hidden_activation": "gelu_pytorch_tanh"}
 _GEMMA_NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 _GEMMA4 = _newer_family(

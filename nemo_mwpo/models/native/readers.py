@@ -222,7 +222,7 @@ def nemotron(config: Json) -> Json:
     def layers_of(kinds: str) -> tuple[int, ...]:
         return _layers(config, lambda layer: pattern[layer] in kinds)
 
-    fields = {"activation": "relu2", "layers_without_rope": layers_of("*")}
+    fields: Json = {"activation": "relu2", "layers_without_rope": layers_of("*")}
     fields |= {"layers_without_mixer": layers_of("E-"), "layers_without_mlp": layers_of("M*")}
     if "M" in pattern:
         fields["recurrence"] = _mamba(config, layers_of("M"))

@@ -50,7 +50,7 @@ class Edges:
         depths: list[int] = []
         for parent in parents:
             depths.append(0 if parent < 0 else depths[parent] + 1)
-        order = np.lexsort((-lengths, depths))
+        order = np.lexsort((-lengths, np.array(depths)))
         number_in_level = np.empty_like(order)
         levels = []
         for depth, edges in enumerate(np.split(order, np.cumsum(np.bincount(depths))[:-1])):

@@ -35,7 +35,7 @@ def matches_chunked(kernel: ScanKernel, spec: ScanSpec) -> bool:
     def results(scan: ScanKernel, inputs: ScanInputs, states: Tensor | None) -> list[Tensor]:
         outputs = scan(inputs, _LENGTHS, states, spec.is_delta)
         leaves = [*inputs] if states is None else [*inputs, states]
-        gradients = torch.autograd.grad(sum(x.float().square().sum() for x in outputs), leaves)
+        gradients = torch.autograd.grad(outputs, leaves, [x.detach() for x in outputs])
         return [*(x.detach() for x in outputs), *gradients]
 
     with isolated_autograd():

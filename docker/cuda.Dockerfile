@@ -12,4 +12,4 @@ RUN pip install --constraint /opt/pins.txt torch ninja packaging setuptools whee
 RUN pip install --no-build-isolation --constraint /opt/pins.txt "transformer-engine[core-cu13,pytorch]"
 
 COPY . /opt/nemo-mwpo
-RUN pip install --constraint /opt/pins.txt "/opt/nemo-mwpo[nf4,s3,mlflow]"
+RUN pip install --constraint /opt/pins.txt "/opt/nemo-mwpo[nf4,recurrent,s3,mlflow]"

@@ -1,14 +1,19 @@
 """Every kind of attention on the device, and the other kernels, against the plain ones."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
 
 from nemo_mwpo.backends import Segments, base, cuda, current_backend
+from nemo_mwpo.backends.cuda_scan import fla_scan
 from nemo_mwpo.backends.kernels import fusion, self_check
 from nemo_mwpo.backends.kernels.blocked_attention import BlockedAttention
+from nemo_mwpo.backends.kernels.recurrence.scan import ScanInputs, scan_edges
 from nemo_mwpo.doctor.numerics import attention_of, worst_error
 from tests.accelerator.conftest import has_every_path
+from tests.backends.test_recurrence import random_inputs, token_by_token, tree_of
 from tests.support import fusables
 
 LENGTHS = [150, 37, 1, 260], [150, 90, 20, 300]
@@ -113,3 +118,18 @@ def test_the_norm_of_bf16_heads_that_are_part_of_a_larger_tensor(gains, size):
     found = results(current_backend().rms_norm, *(tensor.to(current_backend().device) for tensor in given))
     assert [tensor.dtype for tensor in found] == [torch.bfloat16, torch.bfloat16, gains]
     assert worst_error(list(zip(found, expected, strict=True))) < 2**-8  # Each is rounded once.
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("is_delta", [True, False], ids=["delta", "mamba"])
+def test_the_scan_of_a_tree_is_the_recurrence(is_delta, dtype, limit):
+    backend, (previous, edges) = current_backend(), tree_of([(150, 0), (2, 0.5), (70, 1), (1, 0.3), (64, 0.9)])
+    plain = random_inputs(len(previous), decay=0.1, key=128, value=64)
+    dtypes = dtype, dtype, dtype, torch.float32, torch.float32
+    inputs = ScanInputs(*(x[edges.places].to(backend.device, kind) for x, kind in zip(plain, dtypes, strict=True)))
+    kernel = backend.scan_kernel(inputs, is_delta)
+    assert (kernel is fla_scan) == (backend.name == "cuda" and dtype == torch.bfloat16 and bool(find_spec("fla")))
+    found = scan_edges(kernel, inputs, edges, None, is_delta)[0].cpu().float()
+    expected = token_by_token(plain, previous, is_delta)[edges.places]
+    results = ([x, *torch.autograd.grad(x, plain, expected.detach())] for x in (found, expected))
+    assert all((ours - right).norm() < limit * right.norm() for ours, right in zip(*results, strict=True))

@@ -30,21 +30,21 @@ def tree_of(branches):
     return previous, Edges.of_tree(np.array(previous), np.arange(len(previous)))
 
 
-def random_inputs(tokens, decay=1.0):
+def random_inputs(tokens, decay=1.0, key=KEY, value=VALUE):
     torch.manual_seed(tokens)
-    vectors = [torch.randn(tokens, *shape) for shape in ((GROUPS, KEY), (GROUPS, KEY), (HEADS, VALUE))]
+    vectors = [torch.randn(tokens, *shape) for shape in ((GROUPS, key), (GROUPS, key), (HEADS, value))]
     tensors = *vectors, -decay * torch.rand(tokens, HEADS), torch.rand(tokens, HEADS)
     return ScanInputs(*(tensor.requires_grad_() for tensor in tensors))
 
 
 def token_by_token(inputs, previous, is_delta):
-    states, outputs = {-1: torch.zeros(HEADS, KEY, VALUE, dtype=torch.float64)}, []
+    states, outputs = {-1: torch.zeros(HEADS, inputs.key.size(2), inputs.value.size(2)).double()}, []
     for token, (query, key, value, log_decay, strength) in enumerate(zip(*(x.double() for x in inputs), strict=True)):
         query, key = (x.repeat_interleave(HEADS // GROUPS, 0)[:, :, None] for x in (query, key))
         state = states[previous[token]] * log_decay.exp()[:, None, None]
         if is_delta:
             query, key = (x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
-            query, value = query / KEY**0.5, value - (key * state).sum(1)
+            query, value = query / key.size(1) ** 0.5, value - (key * state).sum(1)
         states[token] = state + key * (strength[:, None] * value)[:, None]
         outputs.append((query * states[token]).sum(1))
     return torch.stack(outputs).float()

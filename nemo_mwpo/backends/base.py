@@ -72,7 +72,7 @@ class Backend(ABC):
     # The number of queries that attention takes at a time when it has no fused kernel.
     attention_block: ClassVar[int] = 256
     # The number of tokens that a recurrent layer's convolution takes at a time, and its scan without a fused kernel.
-    scan_block: ClassVar[int] = 2048
+    scan_block: ClassVar[int] = 8192
     # The tokens of a micro-batch, and of an expert, are padded to a multiple of this. It is for devices that compile
     # each new shape of a matmul.
     row_multiple: ClassVar[int] = 1

@@ -81,7 +81,7 @@ def _describe_machine(settings: Settings, nodes: int) -> Machine:
 
 def planned_search(settings: Settings, machine: Machine) -> LayoutSearch:
     """Reads the models' configs and any training data, and returns the input of the layout search."""
-    model, reference = open_models(settings)
+    model, reference = open_models(settings, saved={})
     needs = settings.make_method().needs
     data = read_data(model, settings.data, model.positions, needs)[1] if settings.data.train else {}
     for split, pairs in data.items():

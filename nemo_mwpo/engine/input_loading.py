@@ -1,7 +1,7 @@
 """Reads a job's models and data, and checks them against each other before any weights load. It needs no Megatron."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 
@@ -28,7 +28,7 @@ from nemo_mwpo.methods import Method, Needs
 from nemo_mwpo.models.hub.files import ModelFiles
 from nemo_mwpo.models.hub.tokenizer_files import stop_tokens
 from nemo_mwpo.models.loading import open_model
-from nemo_mwpo.models.source import NATIVE, TRANSFORMERS, ModelSource
+from nemo_mwpo.models.source import TRANSFORMERS, ModelSource
 from nemo_mwpo.revisions import pinned_commits
 
 
@@ -54,11 +54,9 @@ def fetch_inputs(settings: Settings, data: DataSettings) -> None:
         fetch_sources(names)
 
 
-def read_inputs(
-    settings: Settings, data_settings: DataSettings, method: Method, resumed_in_transformers: Collection[str]
-) -> Inputs:
+def read_inputs(settings: Settings, data_settings: DataSettings, method: Method, saved: Mapping[str, str]) -> Inputs:
     """Opens the models, as `open_models` does, and tokenises the data, without downloading any weights."""
-    model, reference = open_models(settings, resumed_in_transformers)
+    model, reference = open_models(settings, saved)
     models = [model] if reference is model else [model, reference]
     limits = {source.name: source.split_limits for source in models}
     check_sharding(limits, settings.parallel)
@@ -154,30 +152,30 @@ def read_data(
     return tokenizer, settings.load(tokenizer, positions, needs)
 
 
-def open_models(settings: Settings, resumed_in_transformers: Collection[str] = ()) -> tuple[ModelSource, ModelSource]:
+def open_models(settings: Settings, saved: Mapping[str, str]) -> tuple[ModelSource, ModelSource]:
     """Returns the model and its reference, which is the same object unless ``reference.name`` is set.
 
-    ``resumed_in_transformers`` has "model" or "reference" if the run's checkpoint had that one in transformers.
+    ``saved`` has the implementations of the "model" and the "reference" in the checkpoint that a run resumes from.
     """
+    model = _open("model", str(settings.model.name), settings, saved)
     needs = settings.make_method().needs
     if settings.reference.name and not (needs.reference or needs.rejected):
         raise UserError(
             f"{settings.method['name']} has no reference in its loss, and no margin to compare with one. "
             "Set reference.name=null."
         )
-    names = {"model": str(settings.model.name)} | ({"reference": name} if (name := settings.reference.name) else {})
-    implementation, trusts_code = settings.model.implementation, settings.model.trust_remote_code
-    opened = {role: open_model(name, implementation, trusts_code) for role, name in names.items()}
-    if implementation == "auto":
-        native = [role for role, (model, _) in opened.items() if model.implementation == NATIVE]
-        reasons = {role: "the run began so" for role in native if role in resumed_in_transformers}
-        if settings.parallel.asks_for_sharding and len(native) == len(names) and not reasons:
-            reasons = dict.fromkeys(native, "its weights are to be sharded")
-        opened |= {role: (open_model(names[role], TRANSFORMERS, trusts_code)[0], why) for role, why in reasons.items()}
-    for role, (model, reason) in opened.items():
-        say(f"{role.capitalize()}: {names[role]}, in the {model.implementation} implementation ({reason})")
-
-    reference = opened["reference"][0] if "reference" in opened else None
+    reference = _open("reference", settings.reference.name, settings, saved) if settings.reference.name else None
     mixes_with_another = needs.moving_reference is not None and reference is not None
-    model = prepare_for_lora(opened["model"][0], settings.lora, mixes_with_another)
+    model = prepare_for_lora(model, settings.lora, mixes_with_another)
     return model, reference or model
+
+
+def _open(role: str, name: str, settings: Settings, saved: Mapping[str, str]) -> ModelSource:
+    implementation, cause = settings.model.implementation, ""
+    if implementation == "auto" and saved.get(role) == TRANSFORMERS:
+        implementation, cause = TRANSFORMERS, "the run began so"
+    elif implementation == "auto" and role not in saved and settings.parallel.asks_for_sharding:
+        implementation, cause = TRANSFORMERS, "its weights are to be sharded"
+    model, reason = open_model(name, implementation, settings.model.trust_remote_code)
+    say(f"{role.capitalize()}: {name}, in the {model.implementation} implementation ({cause or reason})")
+    return model

@@ -96,7 +96,7 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
 
     # A run that resumes keeps its truncation rule, its hub commits and its implementations.
     resumed = world.on_rank_zero(partial(resumed_config, folder.path, settings.train.restart)) if trains else {}
-    in_transformers = world.on_rank_zero(partial(format1.roles_in_transformers, folder)) if resumed else []
+    implementations = world.on_rank_zero(partial(format1.saved_implementations, folder)) if resumed else {}
     default_truncation = format1.saved_truncation(resumed) if resumed else TokenRules.truncation
     truncation = data_settings.truncation or default_truncation
     data_settings = replace(data_settings, truncation=truncation)
@@ -104,7 +104,7 @@ def start_job(world: World, settings: Settings, data_settings: DataSettings, tra
     with pinning(recorded_commits(resumed)):
         download(world, partial(fetch_inputs, settings, data_settings))
         with world.fail_together():
-            inputs = read_inputs(settings, data_settings, method, in_transformers)
+            inputs = read_inputs(settings, data_settings, method, implementations)
         commits = pinned_commits()
     for name, commit in commits.items():
         say(f"From the hub: {name}, at the commit {commit}")

@@ -40,6 +40,12 @@ def test_a_deep_tree_and_a_resume_at_another_layout(tmp_path, family, settings):
     job.assert_matches_plain("hypo", train=rows)
 
 
+def test_sharding_takes_a_new_run_through_transformers(tmp_path):
+    job = Job(tmp_path, families.save(tmp_path / "model", "qwen3_5_text"))
+    output = job.run("parallel.shard_weights=true", "devices=2", command="plan").succeeded().output
+    assert "in the transformers implementation (its weights are to be sharded)" in output
+
+
 def test_tensor_and_context_parallelism_must_divide_the_groups(tmp_path):
     job = Job(tmp_path, families.save(tmp_path / "model", "qwen3_5_text"))
     job.run("parallel.context=3", ranks=3).refused("parallel.context=3 does not divide the 4 groups", "1, 2, 4")

@@ -37,10 +37,10 @@ def saved_implementation(checkpoint: Checkpoint, role: str) -> str:
     return str(checkpoint.state["run"].get(f"{role} implementation", NATIVE))
 
 
-def roles_in_transformers(folder: RunFolder) -> list[str]:
-    """Returns which of "model" and "reference" the run in ``folder`` has in transformers, even if native by now."""
+def saved_implementations(folder: RunFolder) -> dict[str, str]:
+    """Returns `saved_implementation` for both roles of the run in ``folder``. A type may have become native since."""
     checkpoint = latest_checkpoint(folder.path / CHECKPOINTS)
-    return [x for x in ("model", "reference") if checkpoint and saved_implementation(checkpoint, x) != NATIVE]
+    return {role: saved_implementation(checkpoint, role) for role in ("model", "reference")} if checkpoint else {}
 
 
 def saved_truncation(config: Json) -> str:

@@ -43,7 +43,8 @@ def text_config(config: Json) -> Json:
     """Returns the config of the text model, as it would be on its own. ``config`` is of a type in `MULTIMODAL`."""
     model = MULTIMODAL[config["model_type"]]
     # Without its class's name, transformers may load the text model alone, under other names.
-    if model.class_name not in (config.get("architectures") or ()) or not config.get("text_config"):
+    classes = [name.replace("KimiK25", "Kimi_K25") for name in config.get("architectures") or ()]  # as on the hub
+    if model.class_name not in classes or not config.get("text_config"):
         raise NotNative(f"The model's config.json is not that of a whole {model.class_name}.")
     text = model.text_defaults | config["text_config"] | model.text_settings
     kind = text.get("model_type") or model.text_type

@@ -77,7 +77,7 @@ class Activations:
 
     def _scan_temporaries(self, layer: LayerSize) -> float:
         """Returns what the scan holds as it recomputes one block. A fused kernel holds less."""
-        chunks = min(self.tokens, self.profile.scan_block) / CHUNK
+        chunks = min(2 * self.tokens, self.profile.scan_block) / CHUNK  # with padding
         return 4 * _STATES_PER_CHUNK * chunks * layer.state / self.split.tensor / self.split.context
 
     def _in_flight(self, stage: Stage) -> float:

@@ -78,8 +78,8 @@ def test_the_convolution(branches, block, taps):
     rows, total = np.arange(len(previous)), bias
     for tap in reversed(range(taps)):
         rows, total = before[rows], total + padded[rows] * weight[:, tap]
-    found, _ = convolve_edges(inputs[edges.places], weight, bias, edges, None, block)
-    assert_same(found, silu(total)[edges.places], leaves)
+    found, _ = convolve_edges(inputs.view(-1, 2, 3), weight, bias, edges, None, [1, 2], block)
+    assert_same(torch.cat(found, 2).flatten(1), silu(total)[edges.places], leaves)
 
 
 @pytest.mark.parametrize("is_delta", [True, False])

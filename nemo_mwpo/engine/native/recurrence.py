@@ -64,9 +64,7 @@ class RecurrentMixer(torch.nn.Module):
         if ranks > 1:
             projected = projected.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 1)
             projected = tensor_parallel.all_to_all(group, projected)
-        order, inverse = edges.cached(_orders)
-        mixed, _ = self._mix(Reorder.apply(projected, order, inverse), edges, None, group.rank())
-        mixed = Reorder.apply(mixed, inverse, order)
+        mixed, _ = self._mix(projected, edges, None, group.rank())
         if ranks > 1:
             mixed = tensor_parallel.all_to_all(group, mixed).unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1, 2)
         return mixed
@@ -84,13 +82,13 @@ class RecurrentMixer(torch.nn.Module):
         inputs, gate, scalar_inputs = projected.split([sum(query_key_value), sizes["z"], scalars], 2)
         bias = None if self.conv_bias is None else own(self.conv_bias)
         histories, states = memory or (None, None)
-        convolved, histories = convolve_edges(
-            inputs, own(self.conv_weight)[:, 0], bias, edges, histories, backend.scan_block
+        (query, key, value), histories = convolve_edges(
+            inputs, own(self.conv_weight)[:, 0], bias, edges, histories, query_key_value, backend.scan_block
         )
-        query, key, value = convolved.split(query_key_value, 2)
-        value = value.unflatten(2, (-1, spec.value_size)).flatten(1, 2)  # [tokens, heads, value size]
-        query, key, value = (x.contiguous() for x in (query, key, value))  # A view would keep all three a second time.
+        value = value.view(len(value), -1, spec.value_size)  # [tokens, heads, value size]
 
+        order, inverse = edges.cached(_orders)
+        scalar_inputs = Reorder.apply(scalar_inputs, order, inverse)
         step = softplus(scalar_inputs[..., -sizes["a"] :].flatten(1).float() + own(self.dt_bias))  # [tokens, heads]
         if spec.step_limits:
             step = step.clamp(*spec.step_limits)
@@ -99,13 +97,14 @@ class RecurrentMixer(torch.nn.Module):
         kernel = backend.scan_kernel(scan_inputs, spec.is_delta)
         output, states = scan_edges(kernel, scan_inputs, edges, states, spec.is_delta)
 
-        gate = silu(gate.contiguous())  # A view would keep all of the projection alive until the backward pass.
         if self.D is None:
             # All heads share this weight, so each tensor-parallel rank computes only a part of its gradient.
             weight = tensor_parallel.copy_to_tensor_model_parallel_region(self.norm_weight)
-            output = backend.rms_norm(output, weight, self.epsilon).view(gate.shape) * gate
+            output = backend.rms_norm(output, weight, self.epsilon)
+            output = Reorder.apply(output, inverse, order).view(gate.shape) * silu(gate)
         else:  # Mamba-2 adds the values, gates first, and normalises each group.
-            output = torch.addcmul(output, value, own(self.D)[:, None]).view(gate.shape) * gate
+            output = torch.addcmul(output, value, own(self.D)[:, None])
+            output = Reorder.apply(output, inverse, order).view(gate.shape) * silu(gate)
             output = backend.rms_norm(output, output.new_ones(sizes["v"]), self.epsilon)
             output = output * own(self.norm_weight).view(-1, sizes["v"])
         return output, Memory(histories, states)

@@ -22,7 +22,7 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Edges:
-    """A tree's edges. The kernels take their tokens end to end, level after level."""
+    """A tree's edges. The scan takes their tokens end to end, level after level."""
 
     levels: Sequence[Level]
     places: np.ndarray  # [tokens]: where each of those tokens is in the pack

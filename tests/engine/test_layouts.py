@@ -32,11 +32,11 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # scripts/try_layouts.py draws from all.
 def test_loss_gradients_and_metrics_are_the_plain_ones(tmp_path, models, family, layout):
     job, (ranks, overrides) = Job(tmp_path, models[family]), LAYOUTS[layout]
-    method = "mwpo" if family in ("llama", "qwen2") else "hypo"
-    function = accelerated.command_line if family in ("qwen2", "qwen3") else jobs.command_line
+    method = "mwpo" if family == "llama" else "hypo"
+    function = accelerated.command_line if family == "qwen2" else jobs.command_line
     job.run(f"method={method}", *GRADIENT_RUN, *overrides, ranks=ranks, function=function).succeeded()
     job.assert_matches_plain(method)
 

@@ -264,8 +264,6 @@ def test_the_length_advised_for_sft_is_the_longest_that_fits(model, layouts, pri
         ("nodes=99999999999", "at most"),
         ("parallel.tensor=3", "multiple of 3 ranks"),
         ("parallel.expert=2", "no experts"),
-        (SHARDED, "parallel.tensor, .* model.implementation=transformers"),
-        ("parallel.shard_group=2", "parallel.shard_group=2 is for a model that runs through transformers"),
         (NF4, "Set lora.rank"),
         ("lora.quantize=int8", "not one of nf4"),
         ("backend=ascend", "Give device_memory"),
@@ -276,6 +274,12 @@ def test_the_length_advised_for_sft_is_the_longest_that_fits(model, layouts, pri
 def test_mistakes(model, printed, argument, message):
     with pytest.raises(UserError, match=message):
         printed(model(), "devices=8", argument)
+
+
+@pytest.mark.parametrize("argument", [SHARDED, "parallel.shard_group=2"])
+def test_a_native_model_is_not_sharded(model, printed, argument):
+    with pytest.raises(UserError, match=f"{argument} is for a model that runs through transformers"):
+        printed(model(), *NODE, "model.implementation=megatron", argument)
 
 
 def test_a_shard_group_must_divide_the_ranks(model, printed):

@@ -23,7 +23,7 @@ def inputs_of(model, *overrides, length=40):
     row = {"prompt": " cat" * 5, "chosen_response": " red" * (length - 5), "rejected_response": " blue dog one over"}
     data = tiny.write_jsonl(model.with_name("pairs.jsonl"), [row])
     settings = read_settings([f"model.name={model}", f"data.train={data}", *overrides])
-    return read_inputs(settings, settings.data, settings.make_method())
+    return read_inputs(settings, settings.data, settings.make_method(), saved={})
 
 
 def probe_results(model, *overrides, length=40):

@@ -193,7 +193,9 @@ def test_truncation_keeps_one_prompt_for_both_sides_or_drops_the_pair(read):
     assert "2 of them truncated" in pairs.account()
 
 
-def test_tokens_are_made_once_and_again_for_any_change(read, capsys):
+def test_tokens_are_made_once_and_again_for_any_change(read, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEMO_MWPO_CACHE", str(tmp_path / "cache"))
+
     def tokenised(*arguments, **rules):
         read(*arguments, **rules)
         return "Tokenising" in capsys.readouterr().err

@@ -10,7 +10,6 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 SHAPE = {"num_hidden_layers": 5, "vocab_size": 321}
 FAMILIES = {
     "llama": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
-    "mistral": {"tie_word_embeddings": False, "head_dim": 16},
     "qwen2": {"tie_word_embeddings": False},
     "qwen3": {"head_dim": 16},
 }

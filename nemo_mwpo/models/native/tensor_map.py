@@ -117,9 +117,11 @@ def _stacked_location(experts: Experts, is_gated: bool, expert: re.Match[str], s
 
 def _fused_locations(weight: Weight, fused: Mapping[str, tuple[str, ...]]) -> dict[str, PartLocation]:
     """Returns the locations of those of the weight's parts that `Family.fused` puts in one tensor."""
+    if weight.layer is None:
+        return {}
+    owner, _, kind = next(iter(weight.parts)).rsplit(".", 2)
     locations = {}
     for module, members in fused.items():
-        owner, _, kind = next(iter(weight.parts)).rsplit(".", 2) if weight.layer is not None else ("", "", "")
         parts = [f"{owner}.{member}.{kind}" for member in members]
         if not weight.parts.keys() >= set(parts):
             continue

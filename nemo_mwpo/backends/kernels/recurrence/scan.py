@@ -48,12 +48,8 @@ def scan_edges(
     sizes = [sum(level.lengths) for level in edges.levels]
     outputs = []
     for level, level_inputs, level_parents in zip(edges.levels, inputs.split(sizes), parents, strict=True):
-        output, final_states = kernel(
-            level_inputs,
-            level.lengths,
-            SelectRows.apply(states, level_parents) if level.parents else states,
-            is_delta,
-        )
+        initial = SelectRows.apply(states, level_parents) if level.parents else states
+        output, final_states = kernel(level_inputs, level.lengths, initial, is_delta)
         outputs.append(output)
         states = final_states
     return torch.cat(outputs), final_states

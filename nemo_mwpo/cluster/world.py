@@ -44,6 +44,10 @@ def on_rank_zero_before_init(work: Callable[[], None]) -> None:
         raise UserError(message)
 
 
+def _new_gloo_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_SLOW_WORK_TIMEOUT)
+
+
 class World:
     """The ranks of torch's default process group, with collectives on Python objects that wait as long as it takes.
 
@@ -68,9 +72,20 @@ class World:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self._owns_group = owns_group  # Whether to destroy the default process group on exit.
-        self._gloo_group = dist.new_group(backend="gloo", timeout=_SLOW_WORK_TIMEOUT)
         self._ends_stuck = ends_stuck
         self._timeout = timeout
+        self._open_group: dist.ProcessGroup | None = _new_gloo_group()
+
+    @property
+    def _gloo_group(self) -> dist.ProcessGroup:
+        # A user's script may go on with NeMo-Aligner's trainer after `fit` has closed the group.
+        self._open_group = self._open_group or _new_gloo_group()
+        return self._open_group
+
+    def _close_gloo_group(self) -> None:
+        """Joins the group's threads. One that frees a collective's tensors while Python exits aborts the process."""
+        dist.destroy_process_group(self._gloo_group)
+        self._open_group = None  # Only the group's destructor joins them.
 
     @functools.cached_property
     def background(self) -> "World":
@@ -132,6 +147,7 @@ class World:
             self._watchdog.stop(wait=all_ranks_exit)
         if all_ranks_exit:
             self.wait()  # Rank 0 may be serving the store, so it stays until every watchdog has stopped.
+            self._close_gloo_group()
             if self._owns_group:
                 dist.destroy_process_group()
         elif has_lost_peer:

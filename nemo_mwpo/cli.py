@@ -20,7 +20,9 @@ _COMMANDS = {
     "evaluate": "score held-out pairs under a model and its reference",
     "export": "write a run's best checkpoint, or any other, as a Hugging Face model",
     "generate": "write a model's replies to a file of prompts",
-    "judge": "compare two models' replies, with a reward model or a chat endpoint",
+    "rank": "score several replies to each prompt, and write them as pairs",
+    "rounds": "go from prompts and a reward to a better model: generate, rank and train, repeatedly",
+    "judge": "compare two models' replies, with a reward or a chat endpoint",
     "inspect": "show what training would make of a data set",
     "aligner": "train in NeMo-Aligner",
     "rl": "train in NeMo-RL",
@@ -31,7 +33,7 @@ _COMMANDS = {
 }
 _DISTRIBUTED_COMMANDS = ("train", "evaluate", "aligner", "doctor")
 # These have one process, also where they are typed in a pod or a task of a job that is training.
-_LONE_COMMANDS = ("plan", "generate", "judge", "inspect", "convert", "report")
+_LONE_COMMANDS = ("plan", "generate", "rank", "judge", "inspect", "convert", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

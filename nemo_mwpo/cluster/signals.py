@@ -4,6 +4,7 @@ SIGINT (Ctrl-C) and SIGTERM end a job at once. During training, the first one is
 and only a second one ends the job at once. SIGUSR1 warns of a time limit, and asks the job to save and stop.
 """
 
+import multiprocessing
 import os
 import select
 import signal
@@ -177,6 +178,22 @@ def accept_sigterm_only_from_parent() -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     threading.Thread(target=wait, daemon=True).start()
+
+
+def serve_parent() -> None:
+    """Sets up a worker process of ``multiprocessing``: Ctrl-C is its parent's to act on, and it ends with its parent.
+
+    A worker that outlived a killed job would hold the job's locks, sockets or device.
+    """
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _survive_closed_pipes() -> None:

@@ -5,46 +5,40 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from nemo_mwpo.backends import use_backend
 from nemo_mwpo.config.compose import read_settings
 from nemo_mwpo.console import say
-from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.replies.chat_judge import ChatJudge
-from nemo_mwpo.replies.endpoint import Endpoint
-from nemo_mwpo.replies.matches import read_matches
-from nemo_mwpo.replies.options import add_settings, at_least, check_overrides
-from nemo_mwpo.replies.outcome import Judge, judge_matches, summarise_verdicts
-from nemo_mwpo.replies.outputs import check_target, write_rows
-from nemo_mwpo.replies.reward_model import RewardModel
-from nemo_mwpo.replies.win_rates import MIN_LONGER_REPLIES
+from nemo_mwpo.replies.files import check_target, write_rows
+from nemo_mwpo.replies.judging.chat_judge import ChatJudge
+from nemo_mwpo.replies.judging.matches import read_matches
+from nemo_mwpo.replies.judging.outcome import Judge, judge_matches, summarise_verdicts
+from nemo_mwpo.replies.judging.reward_judge import RewardJudge
+from nemo_mwpo.replies.judging.win_rates import MIN_LONGER_REPLIES
+from nemo_mwpo.replies.options import add_settings, check_overrides, open_endpoint
+from nemo_mwpo.replies.rewards.choice import KEYS, add_rewards, check_choice, local_reward
 from nemo_mwpo.urls import hiding_secrets
 
-_KEYS = ("model.trust_remote_code", "backend", "cache_dir")
 _REASONS_SHOWN = 5
 
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_intermixed_args(arguments)
-    check_overrides(options.overrides, _KEYS)
+    check_overrides(options.overrides, KEYS)
     settings = read_settings(options.overrides)
-    if bool(options.reward_model) == bool(options.endpoint) or bool(options.endpoint) != bool(options.model):
-        raise UserError("Name one judge: --reward-model NAME, or --endpoint URL with --model NAME.")
+    check_choice(options, "judge")
     matches, only_a, only_b = read_matches(options.a, options.b)
     if options.output:
         check_target(options.output, [options.a, options.b])
     judge: Judge
     if options.endpoint:
-        endpoint = Endpoint(options.endpoint, options.key_variable, options.timeout, options.retries, options.parallel)
-        judge = ChatJudge(endpoint, options.model, options.request, options.parallel)
+        judge = ChatJudge(open_endpoint(options), options.model, options.request)
     else:
-        backend = use_backend(settings.backend)
-        backend.attach(0)
-        judge = RewardModel(options.reward_model, settings.model.trust_remote_code, backend, options.batch_size)
+        judge = RewardJudge(local_reward(options.reward, options.reward_model, settings, options.batch_size))
     rows = judge_matches(matches, judge)
     if options.output:
         write_rows(options.output, rows)
-    result = {"a": options.a, "b": options.b, "judge": options.reward_model or options.model} | summarise_verdicts(rows)
+    name = options.reward or options.reward_model or options.model
+    result = {"a": options.a, "b": options.b, "judge": name} | summarise_verdicts(rows)
     result |= {"only_in_a": only_a, "only_in_b": only_b}
     say(json.dumps(result, indent=2) if options.json else "\n".join(_format_result(result)))
 
@@ -56,34 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("a", type=hiding_secrets, metavar="A", help="a file from `nemo-mwpo generate`")
     add("b", type=hiding_secrets, metavar="B", help="another, for the same prompts: the baseline")
-    add_settings(parser, _KEYS)
+    add_settings(parser, KEYS)
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--output", "-o", type=Path, metavar="FILE", help="write each prompt's verdict, as .json or .jsonl")
-    add = parser.add_argument_group("a reward model as the judge").add_argument
-    add("--reward-model", metavar="NAME", help="a Hugging Face name or folder")
-    add("--batch-size", type=at_least(1), default=8, metavar="N", help="default: %(default)s")
-    add = parser.add_argument_group("a chat model as the judge").add_argument
-    add("--endpoint", metavar="URL", help="an OpenAI-compatible server, such as http://localhost:8000/v1")
-    add("--model", metavar="NAME", help="the model to ask there")
-    add("--key-variable", metavar="NAME", help="the environment variable that holds the key. Without it, none is sent.")
-    add(
-        "--request",
-        type=_parse_request_fields,
-        default={},
-        metavar="JSON",
-        help="more fields for each request; null takes one out",
-    )
-    add("--parallel", type=at_least(1), default=4, metavar="N", help="requests at a time; default: %(default)s")
-    add("--timeout", type=at_least(1), default=300, metavar="SECONDS", help="default: %(default)s")
-    add("--retries", type=at_least(0), default=5, metavar="N", help="default: %(default)s")
+    add_rewards(parser)
     return parser
-
-
-def _parse_request_fields(text: str) -> Json:
-    try:
-        return {**json.loads(text)}
-    except (TypeError, ValueError):
-        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"temperature": null}'""") from None
 
 
 def _format_result(result: Json) -> Iterator[str]:
@@ -99,6 +70,8 @@ def _format_result(result: Json) -> Iterator[str]:
         )
     identical = f" ({result['identical']:,} identical)" if result["identical"] else ""
     yield f"  Verdicts           {result['wins']:,} won, {result['losses']:,} lost, {result['ties']:,} tied{identical}"
+    if result["reward_a"] is not None:
+        yield f"  Mean reward        {result['reward_a']:.4g} against {result['reward_b']:.4g}"
     yield f"  Mean length        {result['characters_a']:,.0f} characters against {result['characters_b']:,.0f}"
     if result["orders_disagree"]:
         yield f"On {result['orders_disagree']:,}, the verdict changed with the order. The two are averaged."

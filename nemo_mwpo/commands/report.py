@@ -2,25 +2,28 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from nemo_mwpo.console import say
 from nemo_mwpo.destinations import require_local
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.report.as_json import report_as_json
-from nemo_mwpo.report.html.page import render
+from nemo_mwpo.report.html.page import render, render_rounds
 from nemo_mwpo.report.ranking import Report, make_report
 from nemo_mwpo.report.reading.groups import read_groups, read_sweep_folders
+from nemo_mwpo.report.rounds import rounds_as_json, rounds_lines
 from nemo_mwpo.report.text.answer import answer_lines
 from nemo_mwpo.report.text.status import status_lines
 from nemo_mwpo.runs.folder import writing
+from nemo_mwpo.runs.rounds import RoundsRecord
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="nemo-mwpo report", description="Say which run and step is best, and compare runs in one HTML page."
     )
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a sweep's")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the folder of a run, a sweep or `rounds`")
     parser.add_argument("--output", "-o", type=Path, metavar="FILE.html", help="the page (default: report.html)")
     parser.add_argument("--json", action="store_true", help="print the table as JSON; write a page only with --output")
     parser.add_argument(
@@ -33,18 +36,30 @@ def main(arguments: list[str]) -> None:
     require_local(output, "--output")
     if output and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {output} must end in .html.")
-    at_last = options.step == "last"
-    report = make_report(read_groups(options.runs, at_last), at_last, read_sweep_folders(options.runs))
+    folder = options.runs[0]
+    record = RoundsRecord.read(folder) if len(options.runs) == 1 else None
+    if record:
+        by_round = rounds_as_json(record, folder)
+        _write(output, lambda: render_rounds(by_round, str(folder)))
+        say(json.dumps(by_round, indent=2) if options.json else "\n".join(rounds_lines(by_round)))
+    else:
+        at_last = options.step == "last"
+        report = make_report(read_groups(options.runs, at_last), at_last, read_sweep_folders(options.runs))
+        _write(output, lambda: render(report))
+        if options.json:
+            print(json.dumps(report_as_json(report), indent=2, default=str))
+        else:
+            _say_answers(report)
+    if not options.json:
+        say(f"Wrote {output}")
+
+
+def _write(output: Path | None, make_page: Callable[[], str]) -> None:
     if output:
-        page = render(report)
+        page = make_page()
         with writing(output):
             output.parent.mkdir(parents=True, exist_ok=True)
             output.write_text(page, encoding="utf-8")
-    if options.json:
-        print(json.dumps(report_as_json(report), indent=2, default=str))
-    else:
-        _say_answers(report)
-        say(f"Wrote {output}")
 
 
 def _say_answers(report: Report) -> None:

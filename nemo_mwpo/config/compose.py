@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from textwrap import fill
 
@@ -52,12 +52,15 @@ def keys_of(command: str) -> Keys:
     return {key: row for key, row in keys.items() if key.startswith(_KEY_PREFIXES.get(command, ""))}
 
 
-def parser_for(command: str, description: str, more_keys: Keys | None = None) -> argparse.ArgumentParser:
-    """Returns a parser of ``KEY=VALUE`` arguments, whose help lists the command's keys."""
+def parser_for(
+    command: str, description: str, more_keys: Keys | None = None, without: Collection[str] = ()
+) -> argparse.ArgumentParser:
+    """Returns a parser of ``KEY=VALUE`` arguments, whose help lists the command's keys but those in ``without``."""
 
     class Parser(argparse.ArgumentParser):
         def format_help(self) -> str:  # Built on demand, since it loads the methods of all installed packages.
-            return "\n".join([super().format_help(), *_help(keys_of(command) | (more_keys or {})), ""])
+            keys = (more_keys or {}) | {key: row for key, row in keys_of(command).items() if key not in without}
+            return "\n".join([super().format_help(), *_help(keys), ""])
 
     parser = Parser(prog=f"nemo-mwpo {command}", description=description)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="any of the keys below")

@@ -10,7 +10,7 @@ from nemo_mwpo.data.batches.order import training_batches
 from nemo_mwpo.data.files.sources import as_list
 from nemo_mwpo.data.tokenizer import Tokenizer
 from nemo_mwpo.data.tokens.pairs import PairSet
-from nemo_mwpo.data.tokens.prepare import prepare
+from nemo_mwpo.data.tokens.prepare import prepare, starts_unpaired
 from nemo_mwpo.data.tokens.rules import TokenRules
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.methods import Needs
@@ -92,6 +92,7 @@ class DataSettings:
             raise UserError("data.validation_size must be positive. It needs data.train, and replaces data.validation.")
         if self.train and self.weights is not None:
             _check_weights(self.weights, len(as_list(self.train)))
+        unpaired = needs.accepts_unpaired and starts_unpaired(self.train or self.validation, self.columns)
         rules = TokenRules(
             max_length=context if self.max_length is None else self.max_length,
             overlong=self.overlong,
@@ -101,7 +102,8 @@ class DataSettings:
             chat_template_kwargs=self.chat_template_kwargs,
             eos_after_verbatim=append_eod[0],
             eos_after_chat=append_eod[1],
-            rejected=needs.rejected,
+            rejected=needs.rejected and not unpaired,
+            unpaired=unpaired,
             system_prompt=self.system_prompt,
             add_bos=self.add_bos,
             add_eos=self.add_eos,

@@ -83,22 +83,28 @@ class ScoredSet:
         """Yields each pair's source and row."""
         return map(self.pairs.origin, range(len(self.pairs)))
 
-    def scores(self, indices: np.ndarray, sums: Tensor, tokens: Tensor, mismatched: float | None) -> PairScores:
-        """Returns a method's input for some pairs.
+    def scores(
+        self, indices: np.ndarray, sums: Tensor, tokens: Tensor, batch: np.ndarray, mismatched: float | None
+    ) -> PairScores:
+        """Returns a method's input for some pairs of ``batch``, whose mismatched pairs have that mean log-ratio.
 
         ``sums`` are the policy's scores, ``[pairs, 2, 2]``, and ``tokens`` the responses' lengths, ``[pairs, 2]``.
-        ``mismatched`` is the mean log-ratio of the mismatched pairs.
         """
         to_device = _to_device_of(sums)
         reference = to_device(self.reference[0][indices]) if self.reference else None
-        return pair_scores(sums, tokens, reference, to_device(self.pairs.rewards(indices)), mismatched)
+        scores = pair_scores(sums, tokens, reference, to_device(self.pairs.rewards(indices)), mismatched)
+        if self.pairs.is_unpaired:
+            scores.desirable = to_device(self.pairs.index["label"][indices].astype("f4"))
+        if self.method.needs.mean_tokens:
+            scores.mean_chosen_length = sums.new_full((len(sums),), self.pairs.index["scored"][batch, 0].mean())
+        return scores
 
     def all_scores(self, policy: Tables) -> PairScores:
         """Returns a method's input for the whole set, from the policy's scores of all `scoring_requests`."""
         indices = np.arange(len(self.pairs))
         tokens = torch.tensor(self.pairs.index["scored"].copy())
         mismatched = self._mean_log_ratio(indices, policy[1]) if self.mismatched else None
-        return self.scores(indices, torch.tensor(policy[0]), tokens, mismatched)
+        return self.scores(indices, torch.tensor(policy[0]), tokens, indices, mismatched)
 
     def columns(self, indices: np.ndarray, scores: PairScores) -> Columns:
         """Returns the loss and each metric as ``[pairs]``, and also by data source if there are several."""

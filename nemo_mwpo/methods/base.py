@@ -16,6 +16,8 @@ class Needs:
 
     reference: bool = True
     rejected: bool = True  # If false, a row may hold a single conversation.
+    accepts_unpaired: bool = False  # If true, the data may instead be single responses with labels.
+    mean_tokens: bool = False  # of the chosen responses in a step
     reference_entropy: bool = False
     rewards: bool = False  # If true, a row that lacks rewards is dropped where other rows have them.
     mismatched_pairs: bool = False  # KTO's: responses that are scored under other pairs' prompts
@@ -51,7 +53,10 @@ class Method(ABC):
         return self.with_sft(loss, scores)
 
     def with_sft(self, loss: Tensor, scores: PairScores) -> Tensor:
-        return loss - self.sft_weight * scores.policy_chosen / scores.chosen_tokens if self.sft_weight else loss
+        if not self.sft_weight:
+            return loss
+        weight = self.sft_weight if scores.desirable is None else self.sft_weight * scores.desirable
+        return loss - weight * scores.policy_chosen / scores.chosen_tokens
 
     def reward_margin(self, scores: PairScores) -> Tensor:
         """Returns z = β(Δθ − Δref), ``[pairs]``."""

@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 
 from nemo_mwpo.errors import UserError, suggest
 from nemo_mwpo.methods.base import Method
+from nemo_mwpo.methods.baselines.apo import APOZero
 from nemo_mwpo.methods.baselines.cpo import CPO
 from nemo_mwpo.methods.baselines.focalpo import FocalPO
 from nemo_mwpo.methods.baselines.ipo import IPO
@@ -35,6 +36,7 @@ BUILT_IN: dict[str, type[Method]] = {
     "slic": SLiC,
     "cpo": CPO,
     "kto": KTO,
+    "apo_zero": APOZero,
     "simpo": SimPO,
     "orpo": ORPO,
     "focalpo": FocalPO,

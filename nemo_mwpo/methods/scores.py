@@ -27,6 +27,9 @@ class PairScores:
     # log π − log ρ of responses under another pair's prompt. Only its mean is used, so a trainer gives every pair the
     # mean over the step.
     mismatched_log_ratio: Tensor | None = None
+    mean_chosen_length: Tensor | None = None  # over the whole step, and so the same for every pair
+    # For unpaired feedback: 1 or 0. The row's one response then stands as the chosen one, whichever its label.
+    desirable: Tensor | None = None
 
     def __post_init__(self) -> None:
         policy = torch.as_tensor(self.policy_chosen)
@@ -63,6 +66,10 @@ class PairScores:
         chosen = self.policy_chosen - self.need("reference_chosen")
         rejected = self.policy_rejected - self.need("reference_rejected")
         return self._per_token(chosen, rejected, average)
+
+    def label_sign(self) -> Tensor:
+        """Returns 1 for each desirable response of unpaired feedback, and −1 for each other."""
+        return 2 * self.need("desirable") - 1
 
     def need(self, name: str) -> Tensor:
         """Returns the optional field ``name``, or raises if it was not given."""

@@ -1,25 +1,18 @@
 """Imports a user's own method by name, and checks it for mistakes that Python would let pass."""
 
-import importlib
 import inspect
-import sys
-import traceback
 from dataclasses import MISSING, fields
-from pathlib import Path
-from types import ModuleType
 from typing import TypeGuard
 
 from nemo_mwpo.errors import UserError, suggest
 from nemo_mwpo.methods.base import Method
+from nemo_mwpo.methods.user_modules import import_user_module
 
 
 def import_class(name: str) -> object:
-    """Returns what ``MODULE.CLASS`` names. This runs the module, so the name must not come from a stored file.
-
-    The working folder is on the path only during this import, so the module must import its neighbours at its top.
-    """
+    """Returns what ``MODULE.CLASS`` names. This runs the module, so the name must not come from a stored file."""
     module_name, _, class_name = name.rpartition(".")
-    module = _import(module_name, name)
+    module = import_user_module(module_name, f"method={name}")
     if class_name not in vars(module):
         methods = [key for key, value in vars(module).items() if _is_method(value) and value is not Method]
         raise UserError(
@@ -27,23 +20,6 @@ def import_class(name: str) -> object:
             f"{suggest(class_name, methods) or ' The form is method=MODULE.CLASS, without .py.'}"
         )
     return vars(module)[class_name]
-
-
-def _import(module: str, name: str) -> ModuleType:
-    # The folder is on the path for this import only, or a file in it could shadow a library that is imported later.
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(module)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            raise UserError(f"method={name}: the module {module} is neither in {folder} nor installed.") from error
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-        place = f" at line {frames[0].lineno} of {frames[0].filename}" if frames else ""
-        raise UserError(f"method={name}: importing {module} failed{place}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(folder)
 
 
 def _is_method(value: object) -> TypeGuard[type[Method]]:

@@ -1,1 +1,1 @@
-"""Generates a model's replies to prompts, and judges them against another model's."""
+"""Generates a model's replies to prompts, ranks them into pairs, and judges them against another model's."""

@@ -7,7 +7,6 @@ import io
 import json
 import os
 import re
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from requests.utils import get_environ_proxies
 from urllib3.exceptions import HTTPError, InvalidHeader, LocationParseError, MaxRetryError, ReadTimeoutError
 from urllib3.util import Retry, Url, parse_url
 
-from nemo_mwpo.console import printable
+from nemo_mwpo.console import warn
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 
@@ -36,6 +35,20 @@ _HEALTH_CHECK = [{"role": "user", "content": "Reply with the one word OK."}]
 class NoAnswer(Exception):
     """One request got no usable answer. Other requests may still get one."""
 
+    def __init__(self, reason: str, text: str | None = None) -> None:
+        super().__init__(reason)
+        self.text = text  # of an answer that came, and was of no use
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An endpoint's answer."""
+
+    text: str
+    reasoning: str  # if the server gives it apart from the text
+    is_cut: bool  # at a limit of tokens
+    tokens: int | None  # if the server counts them
+
 
 @dataclass(frozen=True)
 class _TransientFailure:
@@ -51,7 +64,7 @@ class Endpoint:
     """Sends chat completion requests, from any number of threads. Setting ``cancelled`` ends all their retries."""
 
     def __init__(self, url: str, key_variable: str | None, timeout: float, retries: int, connections: int) -> None:
-        self.url, self.timeout = _completions_url(url), timeout
+        self.url, self.timeout, self.connections = _completions_url(url), timeout, connections
         self.name = self.url._replace(query=None).url  # Some services take a key in the query.
         self.cancelled = Event()
         self._key = _read_key(key_variable) if key_variable else None
@@ -60,8 +73,8 @@ class Endpoint:
             retries, allowed_methods=["POST"], status_forcelist=_RETRIED_STATUSES, backoff_factor=_BACKOFF_FACTOR
         )
 
-    def ask(self, request: Json) -> str:
-        """Returns the answer's text. Raises `NoAnswer` if this request is at fault, or `UserError` if all would fail.
+    def ask(self, request: Json) -> Completion:
+        """Returns the answer. Raises `NoAnswer` if this request is at fault, or `UserError` if all would fail.
 
         urllib3's `Retry` says which failures to retry, how often, and how long to wait. The loop is here because
         urllib3's own cannot be cancelled while it sleeps, and does not cover a body that is read against a deadline.
@@ -69,7 +82,7 @@ class Endpoint:
         retry, timeouts = self._retry, 0
         while True:
             outcome = self._attempt(request)
-            if isinstance(outcome, str):
+            if isinstance(outcome, Completion):
                 return outcome
             failure = outcome
             if failure.retry_after > _MAX_RETRY_AFTER:
@@ -85,8 +98,8 @@ class Endpoint:
             if is_exhausted or not self._wait(max(retry.get_backoff_time(), failure.retry_after), failure):
                 raise UserError(f"{self.name} gave no answer, with --retries {self._retry.total} ({failure.text}).")
 
-    def _attempt(self, request: Json) -> str | _TransientFailure:
-        """Sends the request once, and returns the answer's text or a failure that is worth a retry."""
+    def _attempt(self, request: Json) -> Completion | _TransientFailure:
+        """Sends the request once, and returns the answer or a failure that is worth a retry."""
         try:
             response = self._post(request)
         except HTTPError as error:
@@ -104,7 +117,7 @@ class Endpoint:
         """Announces the next attempt and waits for it. Returns False if it has been cancelled."""
         if self.cancelled.is_set():
             return False
-        print(printable(f"{failure.text}. Trying again in {seconds:.0f} s."), file=sys.stderr, flush=True)
+        warn(f"{failure.text}. Trying again in {seconds:.0f} s.")
         return not self.cancelled.wait(seconds)
 
     def _skip_if_at_fault(self, request: Json, failure: _TransientFailure, has_timed_out: bool) -> None:
@@ -150,8 +163,8 @@ class Endpoint:
                 raise ReadTimeoutError(self._pool.connection_from_url(self.name), self.name, "The answer timed out.")
         return urllib3.HTTPResponse(io.BytesIO(b"".join(chunks)), response.headers, response.status)
 
-    def _read_answer(self, response: urllib3.HTTPResponse) -> str:
-        """Returns the text of a chat completion, or raises the error that any other response calls for."""
+    def _read_answer(self, response: urllib3.HTTPResponse) -> Completion:
+        """Returns a chat completion, or raises the error that any other response calls for."""
         status = response.status
         if status in _BAD_REQUEST_STATUSES:
             raise NoAnswer(f"the endpoint refused it ({self._describe(response)})")
@@ -163,13 +176,15 @@ class Endpoint:
         if status != 200:
             raise UserError(f"{self.name} answers {self._describe(response)}. Check --endpoint and --model.")
         try:
-            choice = json.loads(response.data)["choices"][0]
-            text, finish_reason = choice["message"].get("content"), choice.get("finish_reason")
+            body = json.loads(response.data)
+            choice, usage = body["choices"][0], body.get("usage") or {}
+            turn = choice["message"]
+            texts = turn.get("content"), turn.get("reasoning_content") or turn.get("reasoning")
+            text, reasoning = (self._redact(text) if isinstance(text, str) else "" for text in texts)
+            tokens = None if usage.get("completion_tokens") is None else int(usage["completion_tokens"])
         except (AttributeError, LookupError, TypeError, ValueError):
             raise NoAnswer(f"the answer is not a chat completion ({self._describe(response)})") from None
-        if finish_reason == "length":
-            raise NoAnswer("the answer was cut off at the endpoint's limit of tokens")
-        return self._redact(text) if isinstance(text, str) else ""
+        return Completion(text, reasoning, choice.get("finish_reason") == "length", tokens)
 
     def _describe(self, response: urllib3.HTTPResponse) -> str:
         """Returns the status and the start of the body on one line, without the key."""
@@ -182,6 +197,11 @@ class Endpoint:
     def _redact(self, text: str) -> str:
         # A shorter key is a local server's placeholder, and could be a part of any answer.
         return text.replace(self._key, "[key]") if self._key and len(self._key) > 4 else text
+
+
+def without_nulls(request: Json) -> Json:
+    """Returns ``request`` without the fields that a user has taken out, by setting them to null."""
+    return {name: value for name, value in request.items() if value is not None}
 
 
 def _completions_url(text: str) -> Url:

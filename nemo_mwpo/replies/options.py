@@ -1,9 +1,12 @@
-"""Parses the arguments that the `generate` and `judge` commands have in common."""
+"""Parses the arguments that the `generate`, `rank` and `judge` commands have in common."""
 
 import argparse
+import json
 from collections.abc import Callable, Sequence
 
 from nemo_mwpo.errors import UserError, suggest
+from nemo_mwpo.json_type import Json
+from nemo_mwpo.replies.endpoint import Endpoint
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -30,3 +33,27 @@ def check_overrides(overrides: Sequence[str], keys: Sequence[str]) -> None:
         key = override.partition("=")[0].lstrip("+")
         if not any(f"{key}.".startswith(f"{known}.") for known in keys):
             raise UserError(f"This command has no setting {key}.{suggest(key, keys)} It takes {', '.join(keys)}.")
+
+
+def add_endpoint(parser: argparse.ArgumentParser, title: str, parallel: int, names_model: bool = True) -> None:
+    """Adds the options that `open_endpoint` reads, and --request. ``parallel`` is the default of --parallel."""
+    add = parser.add_argument_group(title).add_argument
+    add("--endpoint", metavar="URL", help="an OpenAI-compatible server, such as http://localhost:8000/v1")
+    if names_model:
+        add("--model", metavar="NAME", help="the model to ask there")
+    add("--key-variable", metavar="NAME", help="the environment variable that holds the key. Without it, none is sent.")
+    add("--request", type=_fields, default={}, metavar="JSON", help="more fields for each request; null takes one out")
+    add("--parallel", type=at_least(1), default=parallel, metavar="N", help="requests at a time; default: %(default)s")
+    add("--timeout", type=at_least(1), default=300, metavar="SECONDS", help="default: %(default)s")
+    add("--retries", type=at_least(0), default=5, metavar="N", help="default: %(default)s")
+
+
+def open_endpoint(options: argparse.Namespace) -> Endpoint:
+    return Endpoint(options.endpoint, options.key_variable, options.timeout, options.retries, options.parallel)
+
+
+def _fields(text: str) -> Json:
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"temperature": null}'""") from None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_mwpo.methods import PairScores
+from nemo_mwpo.methods.baselines.apo import APOZero
 from nemo_mwpo.methods.dpo import DPO
 from nemo_mwpo.scoring.metrics import pair_metrics
 
@@ -72,6 +73,11 @@ def differences(
     return {name: _estimate(name, prompt_ids, values[name], baseline_values[name]) for name in names}
 
 
+def mean_estimate(values: np.ndarray) -> Estimate:
+    """Returns the mean of independent ``values``."""
+    return _estimate("mean", None, values[None])
+
+
 def values_per_pair(seeds: Sequence[PairScores]) -> dict[str, np.ndarray]:
     """Returns [seeds, pairs] values for each metric that all seeds have, with NaN where a pair does not count."""
     by_seed = [_values_of_seed(scores) for scores in seeds]
@@ -90,10 +96,14 @@ def _have_same_reference(scores: PairScores, other: PairScores) -> bool:
 def _values_of_seed(scores: PairScores) -> dict[str, np.ndarray]:
     """Returns [pairs] values for each metric that can be computed from these scores."""
     chosen, margin = scores.policy_chosen.numpy(), scores.policy_margin().numpy()
+    if scores.desirable is not None:
+        chosen = np.where(scores.desirable > 0, chosen, np.nan)
     values = {
         "chosen log-probability": chosen,
         "chosen log-probability per token": chosen / scores.chosen_tokens.numpy(),
     }
+    if scores.desirable is not None:
+        return values | {"reward accuracy": pair_metrics(APOZero(), scores)["reward_accuracy"].numpy()}
     if not scores.rejected_tokens.all():  # as in SFT
         return values
     values |= {

@@ -117,13 +117,14 @@ def _common_metric(groups: Sequence[SeedGroup]) -> str:
     """Returns the title of the metric to rank by.
 
     It is the runs' own ``train.best_metric`` if they share it and it means the same in all, which a loss never does.
-    Otherwise it is agreement or, for SFT, the chosen log-probability per token.
+    Otherwise it is agreement, the reward accuracy for unpaired feedback, or SFT's log-probability per token.
     """
     runs = [group.runs[0] for group in groups]
     comparable = [differences(group.scores, groups[0].scores) for group in groups]
     own = [name for name, key in KEYS.items() if name != "agreement" and all(run.best_metric == key for run in runs)]
     all_average = all(run.method_settings.get("average_log_probs") for run in runs)
-    choices = (*own, "agreement per token" if all_average else "agreement", "chosen log-probability per token")
+    agreement = "agreement per token" if all_average else "agreement"
+    choices = (*own, agreement, "reward accuracy", "chosen log-probability per token")
     return next(name for name in choices if all(name in names for names in comparable))
 
 

@@ -46,7 +46,7 @@ class Health:
         self._replies = replies_by_step(folder)
         # The mean scores of the held-out pairs or, with none, of a few training pairs
         watched = folder.watched()
-        self._scores = {line["step"]: line for line in (*watched, *folder.metrics("validation"))}
+        self._scores = {line["step"]: line for line in _with_chosen([*watched, *folder.metrics("validation")])}
         self._watched_start = next((line for line in watched if line["step"] == 0), None)
         self.watched_steps = sorted({*self._scores, *self._replies})
 
@@ -104,16 +104,20 @@ class Health:
         if not path.exists():
             return None
         pairs = [json.loads(line) for line in path.read_bytes().splitlines()]
+        chosen = [pair for pair in pairs if pair.get("desirable", 1)]
+        undesirable = [pair["policy_chosen"] for pair in pairs if not pair.get("desirable", 1)]
+        if not chosen:
+            return None
         return {
             "pairs": len(pairs),
-            "chosen_tokens": fmean(pair["chosen_tokens"] for pair in pairs),
-            "chosen_logp": fmean(pair["policy_chosen"] for pair in pairs),
-            "rejected_logp": fmean(pair["policy_rejected"] for pair in pairs),
+            "chosen_tokens": fmean(pair["chosen_tokens"] for pair in chosen),
+            "chosen_logp": fmean(pair["policy_chosen"] for pair in chosen),
+            "rejected_logp": fmean(undesirable or [pair["policy_rejected"] for pair in pairs]),
         }
 
     def _training_logp(self, step: int) -> Iterator[Sign]:
         # A batch is scored before its update, so that of the next step is the first under these weights.
-        lines = [line for line in self._training if line["step"] <= step + 1]
+        lines = [line for line in _with_chosen(self._training) if line["step"] <= step + 1]
         half = len(lines) // 2
         if not half:
             return
@@ -150,7 +154,7 @@ class Health:
         limit = max((after.tokens for _, after in compared if not after.stopped), default=0)
         if not limit:
             return []
-        lines = [self._scores[step]] if step in self._scores else self._training
+        lines = [self._scores[step]] if step in self._scores else _with_chosen(self._training)
         if not lines or limit < 2 * fmean(line["chosen_tokens"] for line in lines):
             return []
         return [(before, after) for before, after in compared if not before.stopped or limit >= 2 * before.tokens]
@@ -183,13 +187,19 @@ def remedy(rate: float | None, key: str = "optim.lr") -> str:
     return f"Train again with a lower learning rate{example}, or for fewer steps."
 
 
+def _with_chosen(lines: Iterable[Json]) -> list[Json]:
+    """Leaves out the metrics of unpaired feedback in which no response was desirable."""
+    return [line for line in lines if line.get("desirable_share") != 0]
+
+
 def _logp_per_token(batches: Iterable[Json]) -> float:
     """Returns the chosen responses' log-probability per token, over as many ``batches`` as hold enough pairs."""
     logp = tokens = pairs = 0.0
     for batch in batches:
-        logp += batch["chosen_logp"] * batch["pairs"]
-        tokens += batch["chosen_tokens"] * batch["pairs"]
-        pairs += batch["pairs"]
+        count = batch["pairs"] * batch.get("desirable_share", 1)
+        logp += batch["chosen_logp"] * count
+        tokens += batch["chosen_tokens"] * count
+        pairs += count
         if pairs >= _FEWEST_PAIRS:
             break
     return logp / tokens

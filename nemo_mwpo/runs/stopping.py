@@ -34,9 +34,14 @@ def count_time_from(moment: float) -> None:
     _began = moment
 
 
+def job_age() -> float:
+    """Returns the seconds for which this job has run."""
+    return time.time() - (_began or psutil.Process().create_time())
+
+
 def is_older(limit: float) -> bool:
     """Whether this job has run for at least ``limit`` seconds."""
-    return time.time() - (_began or psutil.Process().create_time()) >= limit
+    return job_age() >= limit
 
 
 def stopped_in_time(step: int, steps: int) -> str:

@@ -48,6 +48,8 @@ METRICS = (
 )
 # These are averaged over the pairs in which the reference prefers the rejected response, which HyPO calls pessimistic.
 _OVER_PESSIMISTIC_PAIRS = ("pessimistic_agreement", "pessimistic_margin")
+_OVER_DESIRABLE, _OVER_UNDESIRABLE = ("chosen_logp", "chosen_tokens"), ("rejected_logp", "rejected_tokens")
+_ROUNDING = 4  # units in the last place, by which a log-probability may differ between two packings
 _BY_SOURCE = ("pairs", "loss", "unweighted_loss", "agreement", "reward_accuracy", "absolute_margin")
 
 
@@ -65,6 +67,8 @@ def pair_metrics(method: Method, scores: PairScores) -> Columns:
             "chosen_logp": scores.policy_chosen.detach(),
             "chosen_tokens": scores.chosen_tokens,
         }
+        if scores.desirable is not None:
+            return columns | _unpaired_metrics(method, scores) | method_metrics
         if not method.needs.rejected:
             return columns | method_metrics
         policy_margin = scores.policy_margin(method.average_log_probs)
@@ -89,6 +93,23 @@ def pair_metrics(method: Method, scores: PairScores) -> Columns:
                 "premature_share": beats_reference & (policy_margin < 0),
             }
         return columns | method_metrics
+
+
+def _unpaired_metrics(method: Method, scores: PairScores) -> Columns:
+    """Returns the metrics of unpaired feedback. Desirable responses count as chosen, and the others as rejected."""
+    is_desirable, logp, tokens = scores.need("desirable") > 0, scores.policy_chosen.detach(), scores.chosen_tokens
+    gain = scores.label_sign() * scores.log_ratios(method.average_log_probs)[0]
+    rounding_error = _ROUNDING * torch.finfo(logp.dtype).eps * logp.abs() / (tokens if method.average_log_probs else 1)
+    return {
+        "non_finite": ~gain.isfinite(),
+        "desirable_share": is_desirable,
+        "chosen_logp": logp * is_desirable,
+        "chosen_tokens": tokens * is_desirable,
+        "rejected_logp": logp * ~is_desirable,
+        "rejected_tokens": tokens * ~is_desirable,
+        "reward_accuracy": gain > rounding_error,
+        "reward_margin": method.beta * gain,
+    }
 
 
 def by_source(columns: Columns, sources: Tensor, names: Sequence[str]) -> Columns:
@@ -122,7 +143,7 @@ def _rounding_error(method: Method, scores: PairScores) -> Tensor:
     chosen, rejected = scores.policy_chosen.abs(), scores.policy_rejected.abs()
     if method.average_log_probs:
         chosen, rejected = chosen / scores.chosen_tokens, rejected / scores.rejected_tokens
-    return 4 * torch.finfo(chosen.dtype).eps * (chosen + rejected)
+    return _ROUNDING * torch.finfo(chosen.dtype).eps * (chosen + rejected)
 
 
 def no_scores(device: torch.device, with_reference: bool) -> PairScores:
@@ -189,13 +210,16 @@ def check_norm(norm: float, step: int) -> float:
 def means(sums: Mapping[str, float]) -> Metrics:
     """Turns the sums of any number of steps into means. A metric that applies to no pair is None."""
     metrics: Metrics = dict.fromkeys(METRICS)
+    counts = dict.fromkeys(_OVER_PESSIMISTIC_PAIRS, sums.get("pessimistic_share", 0))
+    if "desirable_share" in sums:
+        counts |= dict.fromkeys(_OVER_DESIRABLE, sums["desirable_share"])
+        counts |= dict.fromkeys(_OVER_UNDESIRABLE, sums["pairs"] - sums["desirable_share"])
     for name, total in sums.items():
         metric, _, source = name.partition("/")
         if metric == "pairs":
             metrics[name] = total
             continue
-        denominator = "pessimistic_share" if name in _OVER_PESSIMISTIC_PAIRS else "pairs"
-        count = sums.get(f"pairs/{source}", sums[denominator])
+        count = sums.get(f"pairs/{source}", counts.get(name, sums["pairs"]))
         metrics[name] = total / count if count else None
     del metrics["non_finite"]
     return metrics

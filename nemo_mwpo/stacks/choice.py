@@ -11,6 +11,7 @@ from nemo_mwpo.methods import Method, Needs, make_method
 # For error messages: what a method asks for if this field of its `Needs` differs from DPO's
 _NEED_DESCRIPTIONS = {
     "rejected": "training without a rejected response",
+    "mean_tokens": "the mean length of a step's responses",
     "moving_reference": "a reference that moves",
     "rewards": "each response's reward",
     "mismatched_pairs": "scores of responses under other pairs' prompts",

@@ -250,7 +250,7 @@ def test_a_passage_in_context_joins_its_question_once(columns, question):
 @pytest.mark.parametrize("label", [True, 0, "false"])
 def test_unpaired_rows_are_refused_as_such(tmp_path, label):
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "cat", "completion": "red", "label": label}])
-    with pytest.raises(UserError, match="kto needs pairs") as refusal:
+    with pytest.raises(UserError, match="method=kto and apo_zero train on such rows") as refusal:
         read(path)
     assert "data.columns" not in str(refusal.value)
 

@@ -89,6 +89,14 @@ BY_HAND = [
         (sigmoid(-0.3) + sigmoid(-0.1)) / 2,
         -sigmoid(0.3) * sigmoid(-0.3) / 20,
     ),
+    (
+        "kto",
+        {"desirable_weight": 2, "undesirable_weight": 3},
+        {"mismatched_log_ratio": [1.0]},
+        (2 * sigmoid(-0.3) + 3 * sigmoid(-0.1)) / 2,
+        -sigmoid(0.3) * sigmoid(-0.3) / 10,
+    ),
+    ("apo_zero", {}, {}, sigmoid(-0.4) + 0.5, -sigmoid(0.4) * sigmoid(-0.4) / 10),
     ("kto", {}, {"mismatched_log_ratio": [-7.0]}, (sigmoid(-0.4) + 0.5) / 2, -sigmoid(0.4) * sigmoid(-0.4) / 20),
     (
         "rainbowpo",  # Per token Δθ = −0.5 and Δref = −2.5, so the gap is 0.05. H = exp(−2), so φ = 0.58.

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from nemo_mwpo import cli
 
@@ -29,3 +30,16 @@ def write_replies(a, b):
     """``a.json`` and ``b.json``, from replies by prompt."""
     for name, replies in (("a.json", a), ("b.json", b)):
         Path(name).write_text(json.dumps([{"instruction": x, "output": y} for x, y in replies.items()]))
+
+
+def alone(model, prompt, stops, limit, draw=lambda logits, position: logits.argmax()):
+    """One token at a time, with no cache and no padding."""
+    tokens = []
+    while len(tokens) < limit:
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1]
+        token = int(draw(logits, len(tokens)))
+        if token in stops:
+            return tokens, True
+        tokens.append(token)
+    return tokens, False

@@ -224,7 +224,7 @@ def test_a_stored_answer_without_a_verdict_is_asked_again(judge, serve):
 
 def test_verdicts_outlive_a_failure(judge, serve):
     server = serve(lambda question: fair(question) if len(server.requests) <= 3 else (503, "down", {}))
-    assert "verdicts so far are kept" in judge(server, "--parallel=1", "--retries=1", code=2)
+    assert "answers so far are kept" in judge(server, "--parallel=1", "--retries=1", code=2)
     (stored,) = Path("cache").rglob("answers.jsonl")
     stored.write_text(stored.read_text() + '\n{"half a li')
     server.answer, server.requests = fair, []
@@ -295,3 +295,44 @@ def test_mistakes_never_show_the_key(judge, serve, monkeypatch):
     assert "whole address" in judge(server, "--endpoint", KEY, code=2)
     monkeypatch.setenv("JUDGE_KEY", f"{KEY}\nmore")
     assert "line end" in judge(server, code=2)
+
+
+def test_a_chat_model_rates_replies_for_rank(command, serve):
+    server = serve(lambda question: completion("Rating: 9" if "\ngood\n" in question else "Rating: 2"))
+    rows = [{"instruction": "Question", "output": text} for text in ("bad", "good", "good")]
+    replies = tiny.write_jsonl(Path("replies.jsonl"), rows)
+    assert command("rank", replies, "--endpoint", server.url, "--model=wise")[0] == 0
+    (pair,) = tiny.read_jsonl(Path("pairs.jsonl"))
+    assert (pair["chosen"][0]["content"], pair["chosen_reward"], pair["rejected_reward"]) == ("good", 9, 2)
+    assert len(server.requests) == 2
+
+
+def test_a_server_writes_the_samples_and_only_missing_ones_are_asked_for_again(command, serve):
+    turn = {"content": "Yes", "reasoning_content": "Hm"}
+    reasoned = 200, json.dumps({"choices": [{"message": turn}], "usage": {"completion_tokens": 5}}), {}
+    answers = {"One": reasoned, "Cut": completion("So", "length"), "Long": (400, "too long", {})}
+    server = serve(answers.get)
+    Path("lines.txt").write_text("One\nCut\nLong\n")
+    arguments = "generate", "big", "lines.txt", "--endpoint", server.url, "--samples=2", "--request", '{"top_k": -1}'
+    code, out, _ = command(*arguments, "--max-new-tokens=9", "-o", "replies.jsonl")
+    assert code == 0 and "2 replies are missing: the endpoint refused it (HTTP 400: too long)" in out
+    bodies = [body for _, _, body in server.requests]
+    assert len({body.pop("seed") for body in bodies}) == 6
+    sent = {"model": "big", "max_tokens": 9, "temperature": 1, "top_p": 1, "top_k": -1}
+    assert bodies.count(sent | {"messages": [{"role": "user", "content": "One"}]}) == 2
+    answers["Long"] = completion("Now")
+    assert command(*arguments, "--max-new-tokens=9", "-o", "replies.jsonl")[0] == 0 and len(server.requests) == 8
+    rows = tiny.read_jsonl(Path("replies.jsonl"))
+    assert [(x["output"], x.get("reasoning"), x["tokens"], x["stopped"]) for x in rows[::2]] == [
+        ("Yes", "Hm", 5, True),
+        ("So", None, None, False),
+        ("Now", None, None, True),
+    ]
+
+
+def test_a_server_is_not_asked_to_continue_plain_strings(command, serve):
+    server = serve(completion)
+    arguments = "generate", "big", tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": "One"}]), "--endpoint", server.url
+    assert "data.wrap_in_chat=true" in command(*arguments)[2] and not server.requests
+    assert command(*arguments, "data.wrap_in_chat=true", "data.system_prompt=Be brief")[0] == 0
+    assert [turn["content"] for turn in server.requests[0][2]["messages"]] == ["Be brief", "One"]

@@ -3,16 +3,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
-from nemo_mwpo.data.formats.columns import Columns
+from nemo_mwpo.config.compose import read_settings
 from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.data.tokenizer import HuggingFaceTokenizer
-from nemo_mwpo.data.tokens.rules import Encoder, TokenRules
 from nemo_mwpo.methods import Needs
-from nemo_mwpo.replies.decoding import GreedyDecoder
-from nemo_mwpo.replies.prompts import read_prompts
+from nemo_mwpo.replies.generating.decoding import Decoder
+from nemo_mwpo.replies.generating.local import LocalModel
+from tests.replies.conftest import alone
 from tests.support import own_code, tiny
 
 EXACT = ("train.precision=fp32", "--max-new-tokens=6")
@@ -28,18 +27,6 @@ def said(text):
     return [{"role": "assistant", "content": text}]
 
 
-def alone(model, prompt, stops, limit):
-    """One token at a time, with no cache and no padding."""
-    tokens = []
-    while len(tokens) < limit:
-        with torch.no_grad():
-            token = int(model(torch.tensor([prompt + tokens])).logits[0, -1].argmax())
-        if token in stops:
-            return tokens, True
-        tokens.append(token)
-    return tokens, False
-
-
 def written(name="model_outputs.json"):
     return json.loads(Path(name).read_text())
 
@@ -47,26 +34,6 @@ def written(name="model_outputs.json"):
 def expected(folder, text):
     tokens, _ = alone(AutoModelForCausalLM.from_pretrained(folder), tiny.tokenizer().encode(text), {1}, 6)
     return tiny.tokenizer().decode(tokens, skip_special_tokens=True)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
-def test_a_reply_does_not_depend_on_its_batch(tmp_path, family):
-    folder = tiny.save_model(tmp_path, family, max_position_embeddings=24, tie_word_embeddings=False)
-    model, stops = AutoModelForCausalLM.from_pretrained(folder), set(range(0, 320, 9))
-    model.generation_config.repetition_penalty, model.generation_config.do_sample = 5.0, True
-    prompts = [torch.randint(3, 300, (length,)).tolist() for length in (1, 2, 2, 3, 5, 5, 8, 9, 13, 19, 22, 23)]
-    wanted = [alone(model, prompt, stops, min(12, 24 - len(prompt))) for prompt in prompts]
-    assert {stopped for _, stopped in wanted} == {True, False}
-    assert [(x.tokens, x.stopped) for x in GreedyDecoder(model, stops, 24, 5).generate(prompts, 12)] == wanted
-
-
-def test_one_long_reply_does_not_keep_the_others_in_its_batch(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, tie_word_embeddings=False))
-    prompts, rows = [[5], *[[7]] * 15], []
-    stops = set(alone(model, [7], (), 1)[0])
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
-    assert [len(x.tokens) for x in GreedyDecoder(model, stops, 128, 16).generate(prompts, 10)] == [10, *[0] * 15]
-    assert rows == [16, *[1] * 9]
 
 
 @pytest.mark.parametrize("wrap", [False, True])
@@ -84,12 +51,15 @@ def test_prompts_have_the_tokens_of_training(tmp_path, wrap):
         tiny.rows(1)[0],
     ]
     file = str(tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs * 2))
-    tokenizer = HuggingFaceTokenizer(tiny.tokenizer("{{ tools | tojson if tools }}" + tiny.CHATML))
-    trained = DataSettings(file, wrap_in_chat=wrap).load(tokenizer, 999, Needs())["train"]
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ tools | tojson if tools }}" + tiny.CHATML)
+    settings = read_settings([f"data.wrap_in_chat={wrap}", f"data.chat_template={template}", "data.system_prompt=red"])
+    tokenizer = HuggingFaceTokenizer(tiny.tokenizer(template.read_text()))
+    trained = DataSettings(file, wrap_in_chat=wrap, system_prompt="red").load(tokenizer, 999, Needs())["train"]
     wanted = list(dict.fromkeys(tuple(trained[number].prompt) for number in range(len(trained))))
-    found = read_prompts(file, Columns({}), Encoder(tokenizer, TokenRules(999, wrap_in_chat=wrap)), 999)
-    assert [tuple(prompt.tokens) for prompt in found.distinct.values()] == wanted
-    assert len(wanted) == len(pairs) and not found.left_out
+    model = LocalModel(str(tiny.save_model(tmp_path / "model", max_position_embeddings=999)), settings)
+    assert [tuple(prompt.tokens) for prompt in model.read_prompts(file)] == wanted
+    assert len(wanted) == len(pairs)
 
 
 def test_lines_and_alpaca_evals_rows_give_its_file(command, llama):
@@ -101,6 +71,7 @@ def test_lines_and_alpaca_evals_rows_give_its_file(command, llama):
         code, out, _ = command("generate", llama, file, *EXACT)
         assert code == 0 and "2 replies of 6.0 tokens" in out and "2 did not stop" in out
         rest = {"dataset": dataset, "generator": str(llama), "tokens": 6, "stopped": False}
+        rest |= {"original_output": "a"} if file == "rows.json" else {}
         assert written() == [{"instruction": x, "output": y} | rest for x, y in zip(questions, replies, strict=True)]
 
 
@@ -136,6 +107,70 @@ def test_a_reply_ends_at_the_models_own_stop(command, llama):
     assert [(row["output"], row["tokens"], row["stopped"]) for row in written()] == [("", 0, True)]
 
 
+def sample(command, model, *more, prompts="lines.txt"):
+    Path("lines.txt").write_text("".join(f"{' '.join(tiny.WORDS[:count])}\n" for count in range(1, 7)))
+    code, sample.out, errors = command("generate", model, prompts, *EXACT, "--samples=3", "--top-p=0.9", *more)
+    assert code == 0, errors
+    return written()
+
+
+def test_a_seed_gives_the_same_samples_in_any_batch_and_on_any_number_of_devices(command, llama):
+    rows = sample(command, llama)
+    assert [row["sample"] for row in rows] == [0, 1, 2] * 6 and len({row["output"] for row in rows}) == 18
+    assert sample(command, llama, "--batch-size=2") == rows
+    assert sample(command, llama, "--batch-size=4", "devices=2") == rows
+    assert sample(command, llama, "--samples=4")[4:7] == rows[3:6]
+    assert not {row["output"] for row in sample(command, llama, "--seed=1")} & {row["output"] for row in rows}
+
+
+def test_an_interrupted_command_goes_on_with_the_same_model_and_settings(command, llama, monkeypatch):
+    whole, batches, extend = sample(command, llama), [], Decoder.extend
+
+    def interrupted(self, batch, may_hand_back):
+        batches.append(len(batch))
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        extend(self, batch, may_hand_back)
+
+    monkeypatch.setattr(Decoder, "extend", interrupted)
+    shutil.copytree(llama, "model")
+    assert command("generate", "model", "lines.txt", *EXACT, "--samples=3", "--top-p=0.9", "--batch-size=3")[0] == 130
+    (journal,) = Path("cache/replies").iterdir()
+    journal.write_text(journal.read_text() + '\n{"half a li')
+    sample(command, "model", "--temperature=0.5")
+    assert "from before" not in sample.out
+    sample(command, tiny.save_model(Path("model"), seed=1))
+    assert "from before" not in sample.out
+    shutil.copytree(llama, "model", dirs_exist_ok=True)
+    assert [row["output"] for row in sample(command, "model")] == [row["output"] for row in whole]
+    assert "6 of 18 replies are from before" in sample.out and batches[-1] == 12 and not journal.exists()
+
+
+def test_a_rows_other_columns_are_kept(command, llama):
+    rows = [
+        {"id": 7, "ask": "The cat", "answer": {"exact": [4]}, "tokens": 9},
+        {"id": 8, "ask": "The cat"},
+    ]
+    tiny.write_jsonl(Path("rows.jsonl"), rows)
+    found = sample(command, llama, "data.columns.prompt=ask", prompts="rows.jsonl")
+    kept = {"id": 7, "ask": "The cat", "answer": {"exact": [4]}, "original_tokens": 9, "plain_text": True}
+    assert len(found) == 3 and all(row.items() >= kept.items() for row in found)
+    Path("model_outputs.json").rename("first.json")
+    assert sample(command, llama, prompts="first.json") == found
+
+
+def test_arena_hards_questions_give_its_answers_in_either_format(command, llama):
+    reply = expected(llama, "<|start|>user\nThe cat<|end|>\n<|start|>assistant\n")
+    first = [{"question_id": name, "category": "x", "turns": [{"content": "The cat"}]} for name in "ab"]
+    later = [{"uid": "c", "category": "hard_prompt", "prompt": "The cat"}]
+    questions = tiny.write_jsonl(Path("question.jsonl"), first + later)
+    assert command("generate", llama, questions, *EXACT, "--format=arena-hard", "-o", "ours.jsonl")[0] == 0
+    a, b, c = tiny.read_jsonl(Path("ours.jsonl"))
+    assert (a["question_id"], b["question_id"], c["uid"], a["model_id"], c["model"]) == (*"abc", "ours", "ours")
+    assert a["choices"] == b["choices"] == [{"index": 0, "turns": [{"content": reply, "token_len": 6}]}]
+    assert [turn["content"] for turn in c["messages"]] == ["The cat", {"answer": reply}]
+
+
 def test_a_models_code_runs_only_when_trusted(command, llama, tmp_path):
     shutil.copytree(llama, "own")
     code = "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n"
@@ -158,6 +193,11 @@ def test_a_models_code_runs_only_when_trusted(command, llama, tmp_path):
         ("MODEL lines.txt -o run", "run cannot be written"),
         ("MODEL lines.txt optim.lr=1", "no setting optim.lr"),
         ("MODEL lines.txt --batch-size=0", "1 or more"),
+        ("MODEL lines.txt --samples=2 --temperature=0", "would be the same"),
+        ("MODEL lines.txt --temperature=nan", "must be 0, or from"),
+        ("MODEL lines.txt --top-p=0", "must be above 0"),
+        ("MODEL lines.txt --format=arena-hard -o answers.jsonl", "needs the ids"),
+        ("MODEL lines.txt --format=arena-hard", "-o NAME.jsonl"),
         ("run lines.txt", "has no model/ yet"),
     ],
 )

@@ -1,6 +1,6 @@
 import pytest
 
-from nemo_mwpo.replies.verdict_line import read_verdict
+from nemo_mwpo.replies.judging.verdict_line import read_verdict
 
 MENU = "Verdict: 1\nVerdict: 2\nVerdict: tie"
 

@@ -3,7 +3,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from nemo_mwpo.replies.win_rates import length_controlled, raw
+from nemo_mwpo.replies.judging.win_rates import length_controlled, raw
 
 
 def test_without_ties_the_interval_is_agresti_and_coulls():

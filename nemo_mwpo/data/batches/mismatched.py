@@ -1,7 +1,7 @@
 """Gives prompts another pair's responses, from which KTO estimates the KL divergence from the reference.
 
 Each prompt gets the responses of the next pair in the global batch, or in the whole validation set, cut to the set's
-longest sequence. A batch of one pair has an estimate of 0.
+longest sequence. Unpaired feedback gets the previous row's, as in TRL. A batch of one has an estimate of 0.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ class Mismatched:
         self.pairs = pairs
         # For each mismatched pair, the numbers of the real pairs that give its prompt and its responses
         self.prompts = np.concatenate(groups)
-        self.responses = np.concatenate([np.roll(group, -1) for group in groups])
+        self.responses = np.concatenate([np.roll(group, 1 if pairs.is_unpaired else -1) for group in groups])
         # Only sequences up to this length are known to fit the model's context and the memory.
         self.limit = int(pairs.sequence_lengths.max())
 
@@ -46,5 +46,5 @@ class Mismatched:
         """Returns the mean of ``values``, ``[len(numbers), 2]``, without the pairs that kept their own responses."""
         if per_token:
             values = values / np.array([example.scored_lengths for example in self.examples(numbers)]).clip(min=1)
-        values = values[self.prompts[numbers] != self.responses[numbers]]
+        values = values[self.prompts[numbers] != self.responses[numbers], : 1 if self.pairs.is_unpaired else 2]
         return float(values.mean(dtype="f8")) if len(values) else 0.0

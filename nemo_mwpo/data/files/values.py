@@ -26,8 +26,8 @@ def require_columns(row: Values, *columns: str) -> None:
     lacks_rejected = any(column in REJECTED for column in missing)
     if lacks_rejected and {"completion", "label"} <= row.keys():
         raise UserError(
-            "it is one completion with a label, as in KTO's unpaired data. Here method=kto needs pairs too: "
-            "give each prompt a chosen and a rejected response. method=sft trains on the good completions alone."
+            "it is one completion with a label. method=kto and apo_zero train on such rows in `nemo-mwpo train`, if "
+            "all the rows are of that kind. method=sft trains on the good completions alone."
         )
     advice = f"If one of them always holds it, set data.columns.{missing[0]}=COLUMN."
     if missing == ["chosen", "rejected"]:

@@ -24,6 +24,7 @@ class ParsedRow:
     pair: Pair
     rewards: tuple[float, float]  # chosen and rejected; NaN where the row gives none
     vote: Vote | None = None  # only for SFT, on a row whose label or scores chose the response
+    is_desirable: bool | None = None  # only for unpaired feedback
 
 
 def read_row(

@@ -147,3 +147,10 @@ def read_transcript(text: str) -> list[Message]:
     _, *pieces = _SPEAKER.split(text)
     turns = zip(pieces[::2], pieces[1::2], strict=True)
     return [message("user" if speaker == "Human" else "assistant", text) for speaker, text in turns]
+
+
+def with_system_prompt(turns: list[Message], text: str | None) -> list[Message]:
+    """Returns ``turns`` after a system turn of ``text``, unless that is None or they have one."""
+    if text is None or any(turn["role"] in ("system", "developer") for turn in turns):
+        return turns
+    return [message("system", text), *turns]

@@ -21,6 +21,9 @@ _REJECTED_COLUMN_OF = {
 }
 _RESPONSE_COLUMNS = ("completion", "output", "response", "answer")
 COLUMNS = (*_RESPONSE_COLUMNS, "text")
+# The labels of unpaired feedback, in lower case, and whether each is for a desirable response
+THUMBS = dict.fromkeys(("true", "1", "1.0", "+1", "yes", "up", "good", "desirable"), True)
+THUMBS |= dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "no", "down", "bad", "undesirable"), False)
 
 
 def read_chosen(
@@ -55,7 +58,7 @@ def _is_marked_bad(row: Values) -> bool:
     """Returns whether the row is one of KTO's unpaired ones, with a negative label."""
     label = str(row.get("label")).strip().lower()
     # Without KTO's "completion" column, a 0 is more likely to name a class.
-    is_negative = label == "false" or (label in ("0", "0.0") and "completion" in row)
+    is_negative = label == "false" or (THUMBS.get(label) is False and "completion" in row)
     return is_negative and row.keys().isdisjoint(REJECTED)
 
 

@@ -17,10 +17,11 @@ from nemo_mwpo.data.formats.detect import ParsedRow, read_row
 from nemo_mwpo.data.formats.messages import is_scored_turn
 from nemo_mwpo.data.formats.sft import read_chosen
 from nemo_mwpo.data.formats.tally import Vote
+from nemo_mwpo.data.formats.unpaired import read_unpaired
 from nemo_mwpo.data.templates.chat import REWRITTEN
 from nemo_mwpo.data.templates.template_cache import CacheEntry
 from nemo_mwpo.data.templates.texts import PairTexts
-from nemo_mwpo.data.tokens.pairs import INDEX, Example, ids_of
+from nemo_mwpo.data.tokens.pairs import INDEX, NO_LABEL, Example, ids_of
 from nemo_mwpo.data.tokens.rules import Encoder
 from nemo_mwpo.data.unusable import Unusable
 from nemo_mwpo.errors import UserError
@@ -121,7 +122,7 @@ class Builder:
         rules = self.encoder.rules
         has_template = self.encoder.tokenizer.template is not None
         whole = self.columns[source].rename(row.values)
-        read = read_row if rules.rejected else read_chosen
+        read = read_row if rules.rejected else read_unpaired if rules.unpaired else read_chosen
         try:
             ranked = rankings.split_ranking(whole, row.decimal_comma, best_only=not rules.rejected)
         except Unusable as reason:
@@ -168,6 +169,7 @@ def _index_record(rendered: _Rendered, example: Example, is_truncated: bool) -> 
         example.lengths,
         example.scored_lengths,
         rendered.reading.rewards,
+        NO_LABEL if rendered.reading.is_desirable is None else rendered.reading.is_desirable,
         is_truncated,
         example.key(),
         example.key(swapped=True),

@@ -23,12 +23,14 @@ INDEX = np.dtype(
         ("lengths", "i4", 3),  # prompt, chosen, rejected
         ("scored", "i4", 2),  # how many of each response's tokens are scored
         ("rewards", "f4", 2),  # NaN where the row gives none
+        ("label", "i1"),  # in unpaired feedback, 1 for a desirable response and 0 for another
         ("truncated", "?"),
         ("key", "V16"),  # a hash of the three token lists
         ("swapped_key", "V16"),  # the key that it would have with its labels reversed
         ("prompt_key", "u8"),  # a hash of the prompt's text
     ]
 )
+NO_LABEL = -1
 _REASONS_SHOWN = 5
 
 
@@ -137,6 +139,11 @@ class PairSet:
     def _has_rewards(self) -> np.ndarray:
         return ~np.isnan(self.index["rewards"]).all(axis=0)
 
+    @property
+    def is_unpaired(self) -> bool:
+        """Whether its rows are single responses with labels, each stored as a chosen response."""
+        return bool(len(self)) and self.index[0]["label"] != NO_LABEL
+
     def without_missing_rewards(self) -> "PairSet":
         """Drops the pairs that lack a reward which other pairs have."""
         missing = (np.isnan(self.index["rewards"]) & self._has_rewards).any(axis=1)
@@ -159,13 +166,17 @@ class PairSet:
         return f"{source}, row {row}"
 
     def digest(self) -> str:
-        """Returns a hash that changes with any token, reward or the order of the pairs, and with nothing else."""
-        return hashlib.sha256(self.index["key"].tobytes() + self.index["rewards"].tobytes()).hexdigest()[:16]
+        """Returns a hash that changes with any token, reward, label or the order of the pairs, and nothing else."""
+        columns = ("key", "rewards", "label") if self.is_unpaired else ("key", "rewards")
+        return hashlib.sha256(b"".join(self.index[name].tobytes() for name in columns)).hexdigest()[:16]
 
     def account(self) -> str:
         """Returns a phrase that says how many pairs were kept, dropped and truncated."""
         truncated = int(self.index["truncated"].sum())
-        return account(len(self), self.dropped) + (f", {truncated:,} of them truncated" if truncated else "")
+        text = account(len(self), self.dropped) + (f", {truncated:,} of them truncated" if truncated else "")
+        if self.is_unpaired:
+            text += f"; they are single responses, and {int(self.index['label'].sum()):,} are desirable"
+        return text
 
     def require_pairs(self) -> "PairSet":
         """Returns this set, or raises a `UserError` if it is empty."""

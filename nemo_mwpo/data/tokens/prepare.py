@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -14,11 +14,13 @@ from nemo_mwpo.console import Progress
 from nemo_mwpo.data.files.sources import Source, as_list, find_sources, short_names
 from nemo_mwpo.data.formats.columns import ColumnNames, Columns
 from nemo_mwpo.data.formats.tally import drop_reasons
+from nemo_mwpo.data.formats.unpaired import is_unpaired
 from nemo_mwpo.data.tokenizer import Tokenizer
 from nemo_mwpo.data.tokens.builder import Builder, RowBatch, RowStats, TokenizedBatch
 from nemo_mwpo.data.tokens.pairs import INDEX, PairSet
 from nemo_mwpo.data.tokens.rules import Encoder, TokenRules
 from nemo_mwpo.data.tokens.workers import map_in_order
+from nemo_mwpo.errors import UserError
 
 # In characters. A batch is about a tenth of a second's work, and a row has a fixed cost besides that of its text.
 _BATCH_SIZE = 200_000
@@ -45,6 +47,16 @@ def prepare(
     folder = cached_folder("tokens", key, lambda to: _write(to, entries, known, Encoder(tokenizer, rules)))
     sizes = dict(zip(short_names(as_list(names)), map(len, entries), strict=True))
     return PairSet.open(folder, [source.name for source in chain(*entries)], sizes)
+
+
+def starts_unpaired(names: str | Sequence[str], columns: ColumnNames) -> bool:
+    """Returns whether the first row of the sources ``names`` is unpaired feedback, which all must then be."""
+    known = Columns(columns, must_occur=False)
+    sources = (source for name in as_list(names) for source in find_sources(name))
+    first = next((row.values for source in sources for row in source.rows(known.is_column)), None)
+    with suppress(UserError):  # Tokenising reports it, with the row's place.
+        return isinstance(first, dict) and is_unpaired(known.for_each([first])[0].rename(first))
+    return False
 
 
 def _scan(entries: Sequence[Sequence[Source]], columns: Columns) -> tuple[list[int], list[Columns]]:

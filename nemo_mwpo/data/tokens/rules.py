@@ -12,7 +12,7 @@ from nemo_mwpo.data import unusable
 from nemo_mwpo.data.files.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from nemo_mwpo.data.formats.conversations import ChatPair
 from nemo_mwpo.data.formats.detect import Pair
-from nemo_mwpo.data.formats.messages import is_transcript, message
+from nemo_mwpo.data.formats.messages import is_transcript, with_system_prompt
 from nemo_mwpo.data.formats.strings import TextPair
 from nemo_mwpo.data.prefixes import shared_length
 from nemo_mwpo.data.templates.chat import ChatRenderer
@@ -40,6 +40,7 @@ class TokenRules:
     eos_after_verbatim: bool = False  # NeMo-Aligner's append_eod, for strings that were formatted beforehand
     eos_after_chat: bool = False  # NeMo-Aligner's append_eod, for conversations
     rejected: bool = True  # Without it, each example's rejected side is empty.
+    unpaired: bool = False  # Each row has one response and its label. It needs `rejected` to be false.
     system_prompt: str | None = None  # for a conversation that has none
     add_bos: bool = False  # before a prompt that does not start with it
     add_eos: bool = False  # after a response whose last token is another, even if its turn has ended
@@ -95,7 +96,8 @@ class Encoder:
         if self.rules.rejected and pair.chosen == pair.rejected:
             raise Unusable(unusable.EQUAL_SIDES)
         if isinstance(pair, ChatPair):
-            texts = self.chat.render_pair(self._with_system_prompt(pair))
+            prompt = with_system_prompt(pair.prompt, self.rules.system_prompt)
+            texts = self.chat.render_pair(pair if prompt is pair.prompt else replace(pair, prompt=prompt))
         elif pair.prompt.strip():
             responses = (pair.chosen, pair.rejected)[: self.sides]
             texts = PairTexts(pair.prompt, [self._string_side(pair.prompt, response) for response in responses])
@@ -150,11 +152,6 @@ class Encoder:
         if self._has_added_eos and self.tokenizer.eos_id is not None:
             found.add(self.tokenizer.eos_id)
         return sorted(found)
-
-    def _with_system_prompt(self, pair: ChatPair) -> ChatPair:
-        if self.rules.system_prompt is None or any(turn["role"] in ("system", "developer") for turn in pair.prompt):
-            return pair
-        return replace(pair, prompt=[message("system", self.rules.system_prompt), *pair.prompt])
 
     def _string_side(self, prompt: str, response: str) -> SideText:
         """Joins two strings. In a transcript of "Human:" and "Assistant:", the human's later turns are not scored."""

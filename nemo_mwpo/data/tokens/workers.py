@@ -6,9 +6,7 @@ On Linux it uses all the cores that the process may run on, up to 32, unless the
 import gc
 import multiprocessing
 import os
-import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
@@ -16,6 +14,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from nemo_mwpo.cluster import signals
 from nemo_mwpo.cluster.launch import usable_cores
 
 _Item = TypeVar("_Item")
@@ -92,16 +91,7 @@ def _initialize_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     gc.freeze()  # A collection would copy the parent's pages, and could free what belongs to its device.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """Exits when the parent does. A worker that outlived a killed job would hold the cache's lock and its sockets."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-    os._exit(1)
+    signals.serve_parent()
 
 
 def _run_item(item: object) -> Any:

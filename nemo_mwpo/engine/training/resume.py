@@ -216,7 +216,10 @@ def _check_best_settings(settings: Settings, inputs: Inputs, steps: int) -> None
         raise UserError("train.patience goes by held-out pairs. Set data.validation or data.validation_size.")
     if patience and not 0 < (patience + 1) * settings.train.validation_interval < steps:
         say(f"train.patience={patience} cannot end this run: train.validation_interval gives too few validations.")
-    available = pair_metrics(inputs.method, no_scores(torch.device("cpu"), inputs.reference is not None))
+    scores = no_scores(torch.device("cpu"), inputs.reference is not None)
+    scores.mean_chosen_length = scores.policy_chosen
+    scores.desirable = scores.policy_chosen if inputs.data["train"].is_unpaired else None
+    available = pair_metrics(inputs.method, scores)
     if metric_in(available, metric) not in available:
         choices = ", ".join(other for other in DIRECTIONS if other in available)
         raise UserError(f"train.best_metric={metric} is not among the metrics of {name}. Choose from {choices}.")

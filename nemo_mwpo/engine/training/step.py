@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nemo_mwpo.backends import current_backend
@@ -18,7 +19,7 @@ from nemo_mwpo.engine.training.reference import Reference
 from nemo_mwpo.runs.speed import StepWork
 from nemo_mwpo.runs.stopping import within_memory
 from nemo_mwpo.scoring.fixed_scores import check_finite
-from nemo_mwpo.scoring.metrics import Columns, Metrics, global_totals, means, no_scores, not_finite
+from nemo_mwpo.scoring.metrics import Columns, Metrics, global_totals, means, not_finite
 
 
 def take_step(optimizer: Optimizer, data: ScoredSet, reference: Reference, job: Job, step: int, rate: float) -> Metrics:
@@ -50,13 +51,14 @@ def _accumulate_gradients(policy: Policy, data: ScoredSet, step: int, tree: Tree
     scale = len(micro_batches) * policy.batcher.ranks / len(indices)
 
     def loss(micro_batch: np.ndarray, sums: Tensor, tokens: Tensor) -> tuple[Tensor, Columns]:
-        scores = data.scores(indices[micro_batch], sums, tokens, mismatched)
+        scores = data.scores(indices[micro_batch], sums, tokens, indices, mismatched)
         columns = data.columns(indices[micro_batch], scores)
         return scale * columns["loss"].sum(), {name: column.detach() for name, column in columns.items()}
 
     results = policy.run(examples, micro_batches, loss, forward_only=False, stopwatch=stopwatch)
     # Only the last pipeline stage has results. The others need the metrics' names to take part in the all-reduce.
-    empty = data.columns(indices[:0], no_scores(current_backend().device, bool(data.reference)))
+    no_sums = torch.empty(0, 2, 2, device=current_backend().device)
+    _, empty = loss(np.arange(0), no_sums, no_sums[..., 0])
     local_indices = [indices[micro_batch].tolist() for micro_batch in micro_batches]
     totals, failed_pair = global_totals([empty, *results], local_indices, score_groups())
     if failed_pair is not None:

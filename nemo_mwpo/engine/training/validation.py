@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -134,6 +135,10 @@ class Validation:
         They show a collapse into gibberish, which need not make the replies repetitive or endless.
         """
         pairs, folder = self.training_pairs, self.records.folder
+        if pairs.is_unpaired:  # An undesirable response is meant to become unlikely.
+            pairs = replace(pairs, index=pairs.index[pairs.index["label"] == 1])
+            if not len(pairs):
+                return
         indices = np.array(evenly_spaced_pairs(pairs, _TRAINING_PAIRS))
         chosen, rejected = policy.score(pairs.examples(indices))[..., 0].mean(axis=0).tolist()
         if not math.isfinite(chosen + rejected):

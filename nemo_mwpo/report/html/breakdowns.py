@@ -78,8 +78,8 @@ def _source_masks(run: Run) -> _Masks:
 
 
 def _breakdown(ranking: Ranking, masks: _Masks) -> Breakdown | None:
-    """Returns each row's and starting model's mean on each subset, or None if there are fewer than two subsets."""
-    if len(masks) < 2:
+    """Returns each row's and starting model's mean on each subset, or None for one subset or unpaired rows."""
+    if len(masks) < 2 or ranking.rows[0].scores[0].desirable is not None:
         return None
     metric = ranking.metric if ranking.metric.endswith("per token") else "agreement"
     if metric not in ranking.rows[0].estimates:
@@ -95,7 +95,7 @@ def _breakdown(ranking: Ranking, masks: _Masks) -> Breakdown | None:
 def worst_pairs(row: ReportRow) -> list[Json]:
     """Returns the pairs whose margin, averaged over the seeds, fell furthest below the starting model's."""
     run = next((run for run in row.runs if run.start_scores is not None), None)
-    if run is None:
+    if run is None or "chosen log-probability" not in row.estimates:
         return []
     assert run.start_scores is not None
     metric = "absolute margin" if "absolute margin" in row.estimates else "chosen log-probability per token"

@@ -55,7 +55,9 @@ def _starting_metrics(run: Run) -> Metrics:
         with suppress(UserError):  # A folder may lack a score that this release's loss needs.
             return metrics_of(run.method, scores)
     # All metrics but the loss are the same in every method, so one that needs no reference stands in.
-    if scores.rejected_tokens.all():
+    if scores.desirable is not None:
+        stand_in = make_method("apo_zero")
+    elif scores.rejected_tokens.all():
         stand_in = make_method("cpo", average_log_probs=bool(run.method_settings.get("average_log_probs")))
     else:
         stand_in = make_method("sft")

@@ -9,6 +9,8 @@ import jinja2
 from markupsafe import Markup, escape
 
 from nemo_mwpo.console import printable
+from nemo_mwpo.json_type import Json
+from nemo_mwpo.report import rounds
 from nemo_mwpo.report.html import breakdowns, curves, plots
 from nemo_mwpo.report.ranking import Report, ReportRow
 from nemo_mwpo.report.reply_stats import reply_stats
@@ -43,6 +45,40 @@ def render(report: Report) -> str:
     """Returns the page's HTML."""
     styles = plots.assign_styles(report)
     highlighted = [row for row in report.rows if styles[row].is_highlighted]
+    return _template("page.html").render(
+        report=report,
+        title=f"Report on {report.rows[0].name}" if len(report.rows) == 1 else "Comparison of runs",
+        styles=styles,
+        panels={source.__name__: _plot_metrics(source, titles, styles) for source, titles in _PANELS.items()},
+        margins=_plot_rows(highlighted, lambda row: plots.margins(row, styles[row].colour)),
+        weights=_plot_rows(highlighted, lambda row: plots.weights(row, styles[row].colour)),
+        answer=partial(answer_lines, report=report),
+        status=status_lines(report),
+        breakdowns=breakdowns,
+        format_metric=format_metric,
+        mark_difference=_mark_difference,
+    )
+
+
+def render_rounds(report: Json, name: str) -> str:
+    """Returns the page for `rounds.rounds_as_json`'s ``report`` on the folder ``name``."""
+    scored = [row for row in report["rounds"] if row["reward"]]
+    by_title = {
+        "Held-out reward": [row["reward"]["value"] for row in scored],
+        "Mean length, in tokens": [row["tokens"] for row in scored],
+    }
+    numbers = [row["round"] for row in scored]
+    return _template("rounds.html").render(
+        name=name,
+        styles={},
+        conclusions=rounds.conclusions(report),
+        columns=rounds.COLUMNS,
+        rows=list(map(rounds.cells, report["rounds"])),
+        panels=[(title, Markup(plots.over_rounds(numbers, values))) for title, values in by_title.items()],
+    )
+
+
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nemo_mwpo.report.html", "."),
         autoescape=True,
@@ -57,19 +93,7 @@ def render(report: Report) -> str:
         "reply_stats": reply_stats,
     }
     environment.tests["contains"] = operator.contains
-    return environment.get_template("page.html").render(
-        report=report,
-        title=f"Report on {report.rows[0].name}" if len(report.rows) == 1 else "Comparison of runs",
-        styles=styles,
-        panels={source.__name__: _plot_metrics(source, titles, styles) for source, titles in _PANELS.items()},
-        margins=_plot_rows(highlighted, lambda row: plots.margins(row, styles[row].colour)),
-        weights=_plot_rows(highlighted, lambda row: plots.weights(row, styles[row].colour)),
-        answer=partial(answer_lines, report=report),
-        status=status_lines(report),
-        breakdowns=breakdowns,
-        format_metric=format_metric,
-        mark_difference=_mark_difference,
-    )
+    return environment.get_template(name)
 
 
 def _plot_metrics(

@@ -60,6 +60,14 @@ def over_steps(name: str, curves: Mapping[PlotStyle, Sequence[Curve]], has_marke
     return _svg(axes)
 
 
+def over_rounds(numbers: Sequence[int], values: Sequence[float]) -> str:
+    """Plots one figure of each round against its number."""
+    axes = _axes(2.3, "round", "")
+    axes.plot(numbers, values, color=_COLOURS[0], marker="o", markersize=3.5, linewidth=1.7)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _svg(axes)
+
+
 def _limit_y_axis(axes: Axes, highlighted: Sequence[np.ndarray]) -> None:
     """Keeps the y-axis near the ``highlighted`` values, so that one run that diverged does not flatten the best."""
     if not highlighted:
@@ -73,7 +81,7 @@ def _limit_y_axis(axes: Axes, highlighted: Sequence[np.ndarray]) -> None:
 
 def margins(row: ReportRow, colour: str) -> str | None:
     """Plots each pair's policy margin Δθ against its reference margin Δref, or returns None without a reference."""
-    if "reward accuracy" not in row.estimates:
+    if not row.estimates.keys() >= {"reward accuracy", "absolute margin"}:
         return None
     points = np.hstack([[seed.reference_margin(), seed.policy_margin()] for seed in row.scores])  # [2, seeds × pairs]
     left, low = 1.05 * points.min(1, initial=-0.01)

@@ -62,7 +62,8 @@ class Run:
         last_scored = scored[-1] if scored else {}
         # The check for a collapse needs the starting model's scores, so a validation is selected before it.
         self._select(best_line(candidates, self.best_metric) or last_scored, files)
-        starting_logp = None if self.start_scores is None else float(self.start_scores.policy_chosen.mean())
+        start = self.start_scores
+        starting_logp = None if start is None or start.desirable is not None else float(start.policy_chosen.mean())
         self.health = Health(RunFolder(folder), starting_logp)
         sound = self.best_sound_validation(candidates)
         if sound and sound is not self.validation:

@@ -1,4 +1,4 @@
-"""Gets verdicts from a Hugging Face reward model: the reply with the higher score wins."""
+"""Scores replies with a Hugging Face reward model."""
 
 import math
 from collections.abc import Sequence
@@ -11,9 +11,11 @@ from nemo_mwpo.console import Progress
 from nemo_mwpo.data.tokenizer import HuggingFaceTokenizer
 from nemo_mwpo.data.unusable import Unusable
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.hf.classes import transformers_errors
-from nemo_mwpo.replies.matches import Match, Verdict
+from nemo_mwpo.replies.files import prompt_key, turns_of
 from nemo_mwpo.replies.pretrained import PretrainedFiles
+from nemo_mwpo.replies.rewards.reward import Score
 
 _Inputs = dict[str, list[int]]  # one sequence's input_ids, and for some models its token_type_ids
 
@@ -42,39 +44,41 @@ class RewardModel:
         positions = getattr(self.config, "max_position_embeddings", None) or math.inf
         self.max_length = min(positions, self.tokenizer.tokenizer.model_max_length)
 
-    def verdicts(self, matches: Sequence[Match]) -> list[Verdict]:
-        """Returns a verdict for each match. Nothing is truncated, so a match that is too long gets none."""
-        unusable: dict[int, Verdict] = {}
-        inputs: dict[tuple[int, str], _Inputs] = {}  # by the match's index and the side
-        for index, match in enumerate(matches):
+    def scores(self, rows: Sequence[Json]) -> list[Score]:
+        """Scores each distinct reply once. Nothing is truncated, so a reply that is too long gets no score."""
+        keys = [(prompt_key(row), row["output"]) for row in rows]
+        scores: dict[tuple[str, str], Score] = {}
+        inputs: dict[tuple[str, str], _Inputs] = {}
+        for key, row in dict(zip(keys, rows, strict=True)).items():
             try:
-                inputs |= {(index, "a"): self._encode(match, match.a), (index, "b"): self._encode(match, match.b)}
+                inputs[key] = self._encode(row)
             except Unusable as reason:
-                unusable[index] = Verdict(None, str(reason))
+                scores[key] = Score(None, str(reason))
         longest_first = sorted(inputs, key=lambda key: -len(inputs[key]["input_ids"]))
-        scores: dict[tuple[int, str], float] = {}
         with (
             Progress("Scoring", len(inputs), "replies") as progress,
             transformers_errors(self.name, "cannot score a reply"),
         ):
             for start in range(0, len(longest_first), self.batch_size):
-                keys = longest_first[start : start + self.batch_size]
-                scores.update(zip(keys, self._score_batch([inputs[key] for key in keys]), strict=True))
-                progress.advance(len(keys))
-        return [unusable.get(n) or _compare_scores(scores[n, "a"], scores[n, "b"]) for n in range(len(matches))]
+                batch = longest_first[start : start + self.batch_size]
+                for key, value in zip(batch, self._score_batch([inputs[key] for key in batch]), strict=True):
+                    scores[key] = Score.of(value, "the reward model's score")
+                progress.advance(len(batch))
+        return [scores[key] for key in keys]
 
-    def _encode(self, match: Match, reply: str) -> _Inputs:
-        """Tokenises the match's prompt with one reply. Raises `Unusable` if they are too long for the model."""
+    def _encode(self, row: Json) -> _Inputs:
+        """Tokenises the row's prompt and reply. Raises `Unusable` if they are too long for the model."""
+        reply = row["output"]
         if self.tokenizer.template is None:
             has_types = getattr(self.config, "type_vocab_size", 0) > 1
             options = {"return_token_type_ids": has_types, "return_attention_mask": False, "verbose": False}
             # As a batch, since transformers takes a single empty reply for none.
-            encoded = self.tokenizer.tokenizer([match.prompt["instruction"]], [reply], truncation=False, **options)
+            encoded = self.tokenizer.tokenizer([row["instruction"]], [reply], truncation=False, **options)
             inputs = {name: rows[0] for name, rows in encoded.items()}
         else:
-            turns = [*match.turns, {"role": "assistant", "content": reply}]
-            arguments = match.prompt.get("chat_template_kwargs", {})
-            text = self.tokenizer.render(turns, match.prompt.get("tools"), arguments, open_reply=False)
+            turns = [*turns_of(row), {"role": "assistant", "content": reply}]
+            arguments = row.get("chat_template_kwargs") or {}
+            text = self.tokenizer.render(turns, row.get("tools") or None, arguments, open_reply=False)
             inputs = {"input_ids": self.tokenizer.encode([text])[0]}
         if len(inputs["input_ids"]) > self.max_length:
             raise Unusable(f"the prompt and a reply are longer than the reward model's {self.max_length:,} tokens")
@@ -99,9 +103,3 @@ class RewardModel:
         with torch.inference_mode():
             logits = self.model(**tensors).logits  # [batch, 1]
         return logits[:, 0].float().tolist()
-
-
-def _compare_scores(a: float, b: float) -> Verdict:
-    if not math.isfinite(a - b):
-        return Verdict(None, "the reward model's score is not a number")
-    return Verdict(0.5 if a == b else float(a > b), evidence={"score_a": a, "score_b": b})

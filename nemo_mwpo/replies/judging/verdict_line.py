@@ -2,9 +2,10 @@
 
 import re
 
+from nemo_mwpo.replies.grader import after_reasoning
+
 _PREFERENCE_FOR_FIRST = {"1": 1.0, "2": 0.0, "tie": 0.5}  # in the order in which the judge is shown them
 _VERDICT = r"verdict\W+(?:reply\W+)?(1|2|tie)\b"
-_END_OF_REASONING = re.compile(r"</think\w*>|\[/think\]|◁/think▷|<\|message\|>", re.IGNORECASE)
 _FULL_STOPS = ".!?\u3002\uff01\uff1f\uff0e\u0964\u061f\u06d4"  # Latin, CJK, Devanagari and Arabic
 # The verdict begins a line or a sentence, or follows a closing tag.
 _FINAL_VERDICT = re.compile(rf"(?:\A|[\n{_FULL_STOPS}]|</\w+>)\W*(?:final )?{_VERDICT}[^\w?]*\Z", re.IGNORECASE)
@@ -17,7 +18,7 @@ def read_verdict(answer: str) -> float | None:
 
     Only the answer's end counts, since its reasons may quote a reply.
     """
-    text = _END_OF_REASONING.split(answer)[-1].rstrip()
+    text = after_reasoning(answer).rstrip()
     found = _FINAL_VERDICT.search(text, max(0, len(text) - _TAIL))
     if found is None or _ends_with_options(text):
         return None

@@ -9,35 +9,32 @@ import numpy as np
 
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.replies import win_rates
-from nemo_mwpo.replies.matches import Match, Verdict
+from nemo_mwpo.replies.files import prompt_of
+from nemo_mwpo.replies.judging import win_rates
+from nemo_mwpo.replies.judging.matches import Match, Verdict
 
 
 class Judge(Protocol):
-    """Decides which of two replies is better: a reward model or a chat model."""
+    """Decides which of two replies is better: a reward or a chat model."""
 
     def verdicts(self, matches: Sequence[Match]) -> list[Verdict]:
-        """Returns a verdict for each match, in their order."""
+        """Returns a verdict for each match, in their order. Identical replies tie."""
 
 
 def judge_matches(matches: Sequence[Match], judge: Judge) -> list[Json]:
-    """Returns a row with the verdict of each match. Identical replies tie, and the judge is not asked."""
-    verdicts = iter(judge.verdicts([match for match in matches if not match.is_identical]))
-    rows = []
-    for match in matches:
-        verdict = Verdict(0.5) if match.is_identical else next(verdicts)
-        rows.append(
-            {
-                **match.prompt,
-                "output_a": match.a,
-                "output_b": match.b,
-                "identical": match.is_identical,
-                "preference": verdict.preference,
-                "no_verdict": verdict.reason,
-                **(verdict.evidence or {}),
-            }
-        )
-    return rows
+    """Returns a row with the verdict of each match."""
+    return [
+        {
+            **prompt_of(match.a),
+            "output_a": match.a["output"],
+            "output_b": match.b["output"],
+            "identical": match.is_identical,
+            "preference": verdict.preference,
+            "no_verdict": verdict.reason,
+            **(verdict.evidence or {}),
+        }
+        for match, verdict in zip(matches, judge.verdicts(matches), strict=True)
+    ]
 
 
 def summarise_verdicts(rows: Sequence[Json]) -> Json:
@@ -67,5 +64,12 @@ def summarise_verdicts(rows: Sequence[Json]) -> Json:
         **{name: int(np.sum(mask)) for name, mask in masks.items()},
         "characters_a": float(lengths_a.mean()),
         "characters_b": float(lengths_b.mean()),
+        "reward_a": _mean_of(rows, "score_a"),
+        "reward_b": _mean_of(rows, "score_b"),
         "no_verdict": dict(reasons.most_common()),
     }
+
+
+def _mean_of(rows: Sequence[Json], column: str) -> float | None:
+    values = [row[column] for row in rows if column in row]
+    return float(np.mean(values)) if values else None

@@ -1,29 +1,32 @@
 """Reads the distinct prompts in a file of questions or of preference data, and tokenises them as training does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from nemo_mwpo.cache import digest_of
+from nemo_mwpo.console import say
 from nemo_mwpo.data.files.row import Row
 from nemo_mwpo.data.files.sources import find_sources
 from nemo_mwpo.data.files.values import Values, has_rejected, require_columns
-from nemo_mwpo.data.formats import conversations, rankings, votes
+from nemo_mwpo.data.formats import conversations, rankings, tally, votes
 from nemo_mwpo.data.formats.columns import Columns
 from nemo_mwpo.data.formats.conversations import ChatPair
 from nemo_mwpo.data.formats.detect import Pair, read_row
 from nemo_mwpo.data.formats.messages import is_scored_turn, message, read_messages
-from nemo_mwpo.data.formats.tally import PROMPT_COLUMNS
-from nemo_mwpo.data.tokens.rules import Encoder
-from nemo_mwpo.data.unusable import Unusable
+from nemo_mwpo.data.settings import DataSettings
+from nemo_mwpo.data.unusable import EMPTY_QUESTION, Unusable
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.replies.outputs import prompt_key, prompt_of
+from nemo_mwpo.replies.files import PLAIN_TEXT, PROMPT_COLUMNS, REPLY_COLUMNS, prompt_key, prompt_of
+from nemo_mwpo.replies.generating import arena_hard
 
 _TEXT_FILES = ("", ".txt", ".text", ".md")
 _CONVERSATIONS = ("messages", "conversations")
-_FILLS_CONTEXT = "the prompt fills the model's context"
+_OUR_COLUMNS = (*PROMPT_COLUMNS, PLAIN_TEXT, *REPLY_COLUMNS)
+_ROWS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -31,46 +34,63 @@ class Prompt:
     """One prompt to reply to."""
 
     row: Json  # its columns in the file of replies
-    tokens: list[int]
-    is_chat: bool
+    tokens: list[int]  # empty for an endpoint
 
 
-@dataclass
-class PromptSet:
-    """The prompts of a file, and the rows that gave none."""
+def read_prompts(name: str, data: DataSettings, encode: Callable[[Pair], list[int]] | None = None) -> list[Prompt]:
+    """Returns the distinct prompts in the data ``name``, with the tokens that ``encode`` gives.
 
-    distinct: dict[str, Prompt] = field(default_factory=dict)  # by `prompt_key`
-    left_out: dict[str, list[int]] = field(default_factory=dict)  # the rows' numbers, by reason
-    stop_ids: list[int] = field(default_factory=list)  # with which the chat template ends a reply
-
-
-def read_prompts(name: str, columns: Columns, encoder: Encoder, context_length: int) -> PromptSet:
-    """Reads the data that ``name`` refers to. A prompt that leaves no room for a reply is left out."""
-    prompts, columns_seen = PromptSet(), set[str]()
+    It says which rows were left out. Of rows with the same prompt, the first gives the other columns.
+    """
+    columns, columns_seen = Columns(data.columns), set[str]()
+    prompts: dict[str, Prompt] = {}
+    left_out: dict[str, list[int]] = {}  # the rows' numbers, by reason
     for row in _read_rows(name, columns):
         given = row.values if isinstance(row.values, dict) else {}
         columns_seen.update(given)
         try:
-            pair = _as_pair(columns.rename(row.values), row.decimal_comma, encoder)
-            description = _prompt_columns(pair)
-            key = prompt_key(description)
-            if key in prompts.distinct:
-                continue
-            texts = encoder.texts(pair)
-            tokens = encoder.example(pair, texts, encoder.tokenizer.encode(texts.wholes))[0].prompt.tolist()
-            if len(tokens) >= context_length:
-                raise Unusable(_FILLS_CONTEXT)
+            pair = _as_pair(_prompt_values(row.values, columns), row.decimal_comma, data.wrap_in_chat)
+            ours = _prompt_columns(pair)
+            if not ours.get("instruction", "").strip():
+                raise Unusable(EMPTY_QUESTION)
+            key = digest_of(prompt_key(ours), arena_hard.question_id(given))  # Each of its ids needs an answer.
+            if key not in prompts:
+                dataset = {} if isinstance(given.get("dataset"), str) else {"dataset": Path(row.source).stem}
+                prompts[key] = Prompt(ours | _other_columns(given, ours) | dataset, encode(pair) if encode else [])
         except Unusable as reason:
-            prompts.left_out.setdefault(str(reason), []).append(row.number)
+            left_out.setdefault(str(reason), []).append(row.number)
         except UserError as error:
             raise row.error(error) from error
-        else:
-            dataset = given.get("dataset")
-            description["dataset"] = dataset if isinstance(dataset, str) else Path(row.source).stem
-            prompts.distinct[key] = Prompt(description, tokens, isinstance(pair, ChatPair))
     columns.check_all_in(columns_seen)
-    prompts.stop_ids = encoder.stop_ids()
-    return prompts
+    for cause, rows in left_out.items():
+        shown = ", ".join(map(str, rows[:_ROWS_SHOWN])) + (", …" if len(rows) > _ROWS_SHOWN else "")
+        say(f"{len(rows):,} left out: {cause} (row {shown})")
+    if not prompts:
+        raise UserError(f"{name} has no prompt to reply to.")
+    return list(prompts.values())
+
+
+def _is_reply(row: Json) -> bool:
+    """Whether ``row`` is from a file that `generate` wrote."""
+    return row.keys() >= {"instruction", "output", "generator", "tokens", "stopped"}
+
+
+def _prompt_values(row: object, columns: Columns) -> Values:
+    """Returns the columns from which the row's prompt is read, under our names."""
+    if isinstance(row, dict) and _is_reply(row):
+        return {"prompt": row["instruction"]} if row.get(PLAIN_TEXT) else prompt_of(row)
+    if isinstance(row, dict) and arena_hard.question_id(row) is not None:
+        return {"instruction": arena_hard.question(row)}
+    return columns.rename(row)
+
+
+def _other_columns(given: Json, ours: Json) -> Json:
+    """Returns the row's own columns. One that has a name of ours, such as a reference "output", gets a prefix."""
+    others = {name: value for name, value in given.items() if name not in _OUR_COLUMNS}
+    if _is_reply(given):
+        return others
+    replaced = [name for name in _OUR_COLUMNS if given.get(name) not in (None, ours.get(name))]
+    return others | {f"original_{name}": given[name] for name in replaced}
 
 
 def _read_rows(name: str, columns: Columns) -> Iterator[Row]:
@@ -87,7 +107,7 @@ def _read_rows(name: str, columns: Columns) -> Iterator[Row]:
     yield from (Row(name, number, {"instruction": line}) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _as_pair(row: Values, decimal_comma: bool, encoder: Encoder) -> Pair:
+def _as_pair(row: Values, decimal_comma: bool, wrap_in_chat: bool) -> Pair:
     """Returns the row as a preference pair, since training's rules are written for pairs.
 
     A prompt that comes alone gets two placeholder responses, which are used for nothing else.
@@ -96,10 +116,10 @@ def _as_pair(row: Values, decimal_comma: bool, encoder: Encoder) -> Pair:
     if ranked_pairs:
         row = next((pair for pair in ranked_pairs if _has_preference(pair, decimal_comma)), ranked_pairs[0])
     elif not (has_rejected(row) or votes.response_columns(row)) and row.get("completions") is None:
-        if row.keys().isdisjoint((*PROMPT_COLUMNS, "history")):
+        if row.keys().isdisjoint((*tally.PROMPT_COLUMNS, "history")):
             require_columns(row, "prompt")
         row = _without_final_responses(row) | {"chosen": " Yes.", "rejected": " No."}
-    return read_row(row, encoder.rules.wrap_in_chat, encoder.tokenizer.template is not None, decimal_comma).pair
+    return read_row(row, wrap_in_chat, decimal_comma=decimal_comma).pair
 
 
 def _has_preference(row: Values, decimal_comma: bool) -> bool:
@@ -126,7 +146,7 @@ def _without_final_responses(row: Values) -> Values:
 def _prompt_columns(pair: Pair) -> Json:
     """Returns the pair's prompt as the file of replies has it. Several turns are also written out as a transcript."""
     if not isinstance(pair, ChatPair):
-        return {"instruction": pair.prompt}
+        return {"instruction": pair.prompt, PLAIN_TEXT: True}
     turns = [*pair.prompt, *takewhile(lambda turn: not is_scored_turn(turn), pair.chosen)]
     extras = {"tools": pair.tools, "chat_template_kwargs": pair.arguments}
     if len(turns) == 1 and turns == [message("user", turns[0]["content"])]:

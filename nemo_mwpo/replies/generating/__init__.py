@@ -1,0 +1,1 @@
+"""The work of `nemo-mwpo generate`. Start at `replying.py`."""

@@ -1,0 +1,1 @@
+"""The work of `nemo-mwpo judge`. Start at `outcome.py`."""

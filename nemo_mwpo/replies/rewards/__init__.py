@@ -1,0 +1,1 @@
+"""Scores replies with a function, a reward model or a chat model, and ranks them into pairs."""

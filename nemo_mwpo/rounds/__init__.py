@@ -1,0 +1,1 @@
+"""The work of `nemo-mwpo rounds`: generate, rank and train, repeatedly. Start at `loop.py`."""

@@ -19,6 +19,22 @@ if find_spec("bitsandbytes"):  # PEFT would import it, and it would ask the hub 
     import_bitsandbytes()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--wide", action="store_true", help="also run the slow cases that CI has no time for")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests that are marked `wide`, except the cases that the mark names."""
+
+    def is_wide(item):
+        mark = item.get_closest_marker("wide")
+        return mark and not any(item.name.endswith(f"[{case}]") for case in mark.kwargs.get("but", ()))
+
+    if not config.getoption("--wide"):
+        config.hook.pytest_deselected(items=list(filter(is_wide, items)))
+        items[:] = [item for item in items if not is_wide(item)]
+
+
 def pytest_configure(config):
     """The tests and their commands run on the CPU on any machine, unless tests/accelerator alone is asked for."""
     folder = Path(__file__).resolve().with_name("accelerator")

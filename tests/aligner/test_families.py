@@ -52,6 +52,7 @@ def test_other_ropes_and_biases_across_ranks(models, tmp_path, name, layout):
     [(1, []), (4, [EP, PP]), (4, [EP, CP]), (4, [EP, TP, "model.sequence_parallel=true"])],
     ids=["one", "ep-pp", "ep-cp-dp", "ep-tp"],
 )
+@pytest.mark.wide(but=["one", "ep-cp-dp"])
 def test_experts_get_the_plain_gradients_whatever_balanced_them_before(models, mixtral, ranks, layout):
     saved = {"moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1, "moe_expert_capacity_factor": 0.5}
     saved["moe_token_dispatcher_type"] = "allgather"
@@ -81,6 +82,7 @@ def test_replicas_of_experts_reduce_small_buckets_during_the_backward_pass(model
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "mcore_distributed_optim"])
+@pytest.mark.wide(but=["mcore_distributed_optim"])
 def test_bf16_experts_keep_their_scale_and_resume_at_their_own_size(models, mixtral, optimizer):
     arguments = ["method=dpo", f"method.beta={BETA}", "trainer.precision=bf16", f"model.optim.name={optimizer}"]
     mixtral.run(*arguments, EP, "trainer.dpo.max_steps=1", ranks=2).succeeded()

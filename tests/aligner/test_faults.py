@@ -3,6 +3,8 @@
 import signal
 from functools import partial
 
+import pytest
+
 from nemo_mwpo.runs.resume.lock import lock
 from tests.aligner import entry
 from tests.aligner.conftest import BETA, SGD
@@ -11,6 +13,7 @@ from tests.support import jobs, nodes, spy
 
 
 @nodes.needs_namespaces
+@pytest.mark.wide
 def test_two_nodes(job, llama):
     arguments = job.arguments("method=mwpo", f"method.beta={BETA}", TP, *SGD)
     nodes.spawn(

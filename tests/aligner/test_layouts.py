@@ -21,6 +21,7 @@ RECOMPUTE = ["granularity=full", "method=uniform", "num_layers=1"]
 
 @pytest.mark.parametrize("method", ["mwpo", "hypo"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.wide(but=["one-mwpo", "tp-hypo", "pp-mwpo", "cp-mwpo", "dp-hypo", "tp-pp-hypo"])
 def test_loss_gradients_and_metrics_are_the_plain_ones(job, llama, layout, method):
     ranks, overrides = LAYOUTS[layout]
     job.run(f"method={method}", f"method.beta={BETA}", *SGD, *overrides, ranks=ranks).succeeded()
@@ -74,6 +75,7 @@ def test_dropped_rows_are_listed_and_count_nowhere(job, llama):
 
 
 @pytest.mark.parametrize("optimizer", ["distributed_fused_adam", "mcore_distributed_optim"])
+@pytest.mark.wide(but=["mcore_distributed_optim"])
 def test_bf16_gradients_keep_their_scale_under_context_and_data_parallelism(job, optimizer):
     """NeMo's float32 masters would double them under context parallelism."""
     job.run("method=hypo", "trainer.dpo.max_steps=1").succeeded()

@@ -21,6 +21,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("name", "ranks", "layout", "tuning"), CASES.values(), ids=CASES)
+@pytest.mark.wide(but=["unfused-tp", "experts"])
 def test_the_merged_model_scores_as_in_nemo(tmp_path, name, ranks, layout, tuning):
     shape = CONVERTIBLE[name] | {"num_hidden_layers": 4 if PP in layout else 2}
     base = tiny.save_model(tmp_path / "base", name.partition("-")[0], **shape)
@@ -38,6 +39,7 @@ def test_the_merged_model_scores_as_in_nemo(tmp_path, name, ranks, layout, tunin
     plain.assert_metrics(job.metrics("validation")[-1], expected)
 
 
+@pytest.mark.wide
 def test_sequence_parallelism_changes_no_gradient(job):
     lora = ["model.peft.peft_scheme=lora", "model.peft.lora_tuning.target_modules=[all]", TP, *SGD]
     lora += ["model.peft.lora_tuning.adapter_dim=4", "model.peft.lora_tuning.row_init_method=xavier"]

@@ -31,6 +31,7 @@ PLAIN_ADAM = ["model.optim.name=adamw", "~model.optim.bucket_cap_mb"]
     ],
     ids=lambda loss: loss[0],
 )
+@pytest.mark.wide(but=["preference_loss=dpo"])
 def test_the_hosts_own_losses_are_the_stock_trainers(job, loss, monkeypatch):
     # Scores that another test has stored come from other trees, and so differ by rounding.
     monkeypatch.setenv("NEMO_MWPO_CACHE", str(job.folder / "cache"))
@@ -45,6 +46,7 @@ def test_the_hosts_own_losses_are_the_stock_trainers(job, loss, monkeypatch):
             assert ours[name] == pytest.approx(stock[name], rel=1e-4, abs=1e-5), name
 
 
+@pytest.mark.wide
 def test_a_users_script_keeps_the_plugin_on_the_ranks_that_we_start(job, llama):
     arguments = job.arguments("method=mwpo", f"method.beta={BETA}", "trainer.devices=2", *SGD)
     outcome = jobs.spawn(job.folder, "-m", "nemo_mwpo", "aligner", "--script", entry.SCRIPT, *arguments).succeeded()
@@ -66,12 +68,14 @@ def test_register_refuses_to_leave_an_earlier_subclass_behind(tmp_path):
     assert "Call register() first" in jobs.fork(tmp_path, function=entry.register_after_subclassing).output
 
 
+@pytest.mark.wide
 def test_srun_with_one_task_per_device(job, llama):
     arguments = job.arguments("method=hypo", f"method.beta={BETA}", "trainer.num_nodes=1", "trainer.devices=2", *SGD)
     jobs.spawn(job.folder, "-m", "nemo_mwpo", "aligner", *arguments, environments=jobs.srun(2)).succeeded()
     job.assert_matches_plain(llama, "hypo")
 
 
+@pytest.mark.wide
 def test_a_mistake_that_every_rank_finds_is_reported_once(job):
     arguments = job.arguments("trainer.devices=2", train=[*TRAIN, {"prompt": "The"}])
     outcome = jobs.spawn(job.folder, "-m", "nemo_mwpo", "aligner", *arguments).refused("train.jsonl, row 9", "chosen")

@@ -32,6 +32,7 @@ SIX_STEPS = [
     ],
     ids=["dropout", "bf16-pp", "distributed-optimizer", "lora-tp"],
 )
+@pytest.mark.wide(but=["dropout", "distributed-optimizer"])
 def test_a_resumed_run_continues_as_the_uninterrupted_one(job, ranks, overrides):
     job.run(*SIX_STEPS, *overrides, ranks=ranks).succeeded()
     whole = job.metrics()
@@ -102,6 +103,7 @@ def test_a_checkpoint_cannot_run_code(job, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.wide
 def test_a_method_that_was_edited_between_two_jobs_is_noticed(job):
     source = "from nemo_mwpo import Method\nclass Mine(Method):\n    def preference_loss(self, scores): return {}\n"
     (job.folder / "mine.py").write_text(source.format("(1 - self.reward_margin(scores)).relu()"))

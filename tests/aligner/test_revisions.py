@@ -1,11 +1,13 @@
 """A run stays on its reference's commit, and on the way to truncate that it began with."""
 
+import pytest
 import yaml
 
 from tests.support import jobs, tiny
 from tests.support.versioned_hub import FIRST, SECOND, serving
 
 
+@pytest.mark.wide
 def test_a_resume_keeps_the_commit_and_the_default_truncation_of_an_earlier_release(job, llama, tmp_path):
     def run(*overrides):
         arguments = job.arguments("reference.name=team/model", "model.data.overlong=truncate", *overrides)

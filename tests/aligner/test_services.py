@@ -2,11 +2,14 @@
 
 import signal
 
+import pytest
+
 from tests.aligner import entry
 from tests.aligner.conftest import TRAIN, VALIDATION
 from tests.support import jobs, servers, tiny
 
 
+@pytest.mark.wide
 def test_a_run_reads_a_bucket_and_resumes_in_its_mlflow_run(job, bucket, experiment):
     train = bucket.put("train.jsonl", tiny.write_jsonl(job.folder / "part.jsonl", TRAIN))
     validation = bucket.put("validation.jsonl", tiny.write_jsonl(job.folder / "part.jsonl", VALIDATION))

@@ -74,6 +74,7 @@ print(f"Loss: {result.metrics['loss']:.4f}")
 """
 
 
+@pytest.mark.wide
 def test_several_devices_do_not_run_the_script_again(job):
     (job.folder / "script.py").write_text(SCRIPT)
     settings = json.dumps({"model": {"name": str(job.model)}, "data": {"validation": VALIDATION}})

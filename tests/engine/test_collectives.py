@@ -8,6 +8,7 @@ from tests.engine.conftest import Job
 from tests.support import jobs, spy, tiny
 
 
+@pytest.mark.wide
 def test_hccl_has_every_collective_that_we_issue(job):
     layout = ["parallel.tensor=2", "parallel.sequence=true", "parallel.pipeline=2", "parallel.context=2"]
     job.run("method=mwpo", "train.precision=bf16", *layout, ranks=8, function=spy.command_line).succeeded()

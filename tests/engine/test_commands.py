@@ -21,6 +21,7 @@ def test_devices_starts_the_ranks(job):
     assert outcome.output.endswith(f"The aligned model is in {job.output / 'model'}\n")
 
 
+@pytest.mark.wide
 def test_srun_with_one_task_per_device(job):
     arguments = job.arguments("parallel.pipeline=2", *GRADIENT_RUN)
     jobs.spawn(job.folder, "-m", "nemo_mwpo", "train", *arguments, environments=jobs.srun(2)).succeeded()

@@ -14,6 +14,7 @@ def job_of(tmp_path, family, **settings):
     return Job(tmp_path, families.save(tmp_path / "model", family, **settings))
 
 
+@pytest.mark.wide
 def test_a_stage_without_experts_and_queries_without_a_narrow_layer(tmp_path):
     settings = {"num_hidden_layers": 4, "first_k_dense_replace": 3, "q_lora_rank": None, "rope_interleave": False}
     job = job_of(tmp_path, "deepseek_v3", attention_bias=True, **settings)

@@ -48,18 +48,23 @@ def shapes(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_gradients_and_export_are_those_of_transformers(tmp_path, family):
-    job, (ranks, layout) = Job(tmp_path, families.save(tmp_path / "model", family)), LAYOUTS[family]
+    job = Job(tmp_path, families.save(tmp_path / "model", family))
     job.run("method=hypo", *GRADIENT_RUN).succeeded()
     job.assert_matches_plain("hypo")
     assert shapes(job.output / "model") == shapes(job.model)
 
-    split = Job(tmp_path, job.model, "split")
-    overrides = ["method=hypo", *GRADIENT_RUN, *layout, f"cache_dir={tmp_path / 'other'}"]
-    split.run(*overrides, ranks=ranks, function=accelerated.command_line).succeeded()
-    split.assert_same_run(job)
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.wide(but=["gemma2", "deepseek_v3", "gpt_oss", "qwen3_5_text", "nemotron_h", "gemma4_text"])
+def test_a_split_model_on_the_accelerators_paths_is_the_same(tmp_path, family):
+    job, (ranks, layout) = Job(tmp_path, families.save(tmp_path / "model", family)), LAYOUTS[family]
+    job.run("method=hypo", *GRADIENT_RUN, *layout, ranks=ranks, function=accelerated.command_line).succeeded()
+    job.assert_matches_plain("hypo")
+    assert shapes(job.output / "model") == shapes(job.model)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "olmo2", "deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"])
+@pytest.mark.wide(but=["gpt_oss", "nemotron_h"])
 def test_bf16_is_close(tmp_path, family):
     job = Job(tmp_path, families.save(tmp_path / "model", family))
     job.run("train.precision=bf16", "train.max_steps=1", "parallel.tensor=2", ranks=2).succeeded()

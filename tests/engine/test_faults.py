@@ -100,6 +100,7 @@ def on_a_slow_disk(seconds, fails, *arguments):
 
 
 @pytest.mark.parametrize(("method", "seconds"), [(["method=mwpo"], 6), (["method=tr_dpo", "method.sync_steps=1"], 1)])
+@pytest.mark.wide(but=["method1-1"])
 def test_a_checkpoint_on_a_slow_disk_is_of_its_own_step_and_trips_no_time_limit(job, method, seconds):
     run = [*RUN, *method, "train.keep_checkpoints=3", "parallel.timeout=5"]
     job.run(*run, ranks=2, function=partial(on_a_slow_disk, seconds, False)).succeeded()
@@ -174,6 +175,7 @@ def test_sigterm_to_any_rank_saves_and_is_not_a_success(job, whole):
 
 
 @pytest.mark.parametrize("work", ["read_inputs", "score"])
+@pytest.mark.wide(but=["score"])
 def test_slow_work_on_one_rank_trips_no_time_limit(job, work):
     job.run("parallel.timeout=5", ranks=2, function=partial(disturbed, work, dawdle)).succeeded()
 
@@ -201,6 +203,7 @@ def test_a_rank_that_others_await_in_a_step_is_named_when_their_collective_times
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.wide(but=["launcher"])
 def test_no_process_is_left_behind(job, victim):
     def kill(launchers):
         jobs.wait_for(lambda: (job.output / "metrics.jsonl").exists() and job.metrics())
@@ -231,6 +234,7 @@ def test_two_jobs_can_share_their_stored_scores(job, whole, tmp_path):
 
 
 @nodes.needs_namespaces
+@pytest.mark.wide
 def test_two_nodes(job):
     arguments = job.arguments("method=hypo", "parallel.tensor=2", *GRADIENT_RUN)
     outcome = nodes.spawn(job.folder, partial(nodes.trainjob, processes=2), "-m", "nemo_mwpo", "train", *arguments)

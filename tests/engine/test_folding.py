@@ -41,6 +41,7 @@ def job_of(tmp_path, family, **settings):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.wide(but=["spread over the tensor ranks", "spread and split"])
 def test_loss_gradients_and_replies_are_the_plain_ones(tmp_path, case):
     family, ranks, overrides, function = CASES[case]
     job = job_of(tmp_path, family)
@@ -48,6 +49,7 @@ def test_loss_gradients_and_replies_are_the_plain_ones(tmp_path, case):
     job.assert_matches_plain("mwpo")
 
 
+@pytest.mark.wide
 def test_split_experts_that_get_no_row(tmp_path):
     """One token is decoded at a time and goes to one expert, and in the last step two ranks are idle."""
     job = job_of(tmp_path, "qwen3_moe", num_experts_per_tok=1, norm_topk_prob=False)
@@ -56,6 +58,7 @@ def test_split_experts_that_get_no_row(tmp_path):
     job.assert_matches_plain("dpo")
 
 
+@pytest.mark.wide
 def test_experts_with_every_other_kind_of_parallelism(tmp_path):
     model = families.save(tmp_path / "model", "qwen3_moe", num_hidden_layers=5, num_key_value_heads=1)
     job, overrides = Job(tmp_path, model), layout(tensor=2, expert=4, sequence=True, pipeline=2, context=2)
@@ -79,6 +82,7 @@ def counting_sent_bytes(*arguments):
         Path(f"sent-{os.environ['RANK']}.json").write_text(json.dumps(sum(sent)))
 
 
+@pytest.mark.wide
 def test_the_all_to_all_carries_as_many_bytes_at_any_tensor_size(tmp_path):
     """Each job has two data-parallel ranks, and so the same packs."""
     model, totals = job_of(tmp_path, "qwen3_moe").model, []

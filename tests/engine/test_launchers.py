@@ -77,6 +77,7 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+@pytest.mark.wide(but=["TrainJob", "Volcano", "srun"])
 def test_one_task_on_each_node_uses_every_device(run, launcher):
     assert output_of(run((0, launcher(0)), (1, launcher(1)))).count(FOUR_RANKS) == 1
 

@@ -32,6 +32,18 @@ def models(tmp_path_factory):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["llama", "qwen2"])  # scripts/try_layouts.py draws from all.
+@pytest.mark.wide(
+    but=[
+        "llama-one",
+        "llama-sequence",
+        "llama-interleaved",
+        "llama-context",
+        "llama-all",
+        "qwen2-tensor",
+        "qwen2-pipeline",
+        "qwen2-data",
+    ]
+)
 def test_loss_gradients_and_metrics_are_the_plain_ones(tmp_path, models, family, layout):
     job, (ranks, overrides) = Job(tmp_path, models[family]), LAYOUTS[layout]
     method = "mwpo" if family == "llama" else "hypo"
@@ -51,6 +63,7 @@ def sharing(rows):
 
 
 @pytest.mark.parametrize("layout", ["one", "interleaved", "data", "all"])
+@pytest.mark.wide(but=["one", "interleaved", "data"])
 def test_pairs_that_share_tokens(tmp_path, models, layout):
     job, (ranks, overrides) = Job(tmp_path, models["qwen3"]), LAYOUTS[layout]
     data = {"train": sharing(tiny.rows(20)), "validation": sharing(tiny.rows(10, seed=1))}

@@ -49,6 +49,7 @@ def test_a_restart_keeps_the_trial_and_is_not_repeated_by_a_requeue(job):
 
 
 @pytest.mark.parametrize("launcher", ["ours", "torchrun"])
+@pytest.mark.wide(but=["ours"])
 def test_a_signal_to_the_launcher_saves_and_stops(job, launcher):
     def interrupt(processes):
         jobs.wait_for(lambda: (job.output / "metrics.jsonl").exists() and job.metrics())

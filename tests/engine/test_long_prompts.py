@@ -44,6 +44,7 @@ def in_small_passes(*arguments):
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.wide(but=["phi3", "gemma2"])
 def test_replies_are_those_of_transformers(tmp_path, family):
     layers = 6 if family == "gemma2" else 3
     job = Job(tmp_path, families.save(tmp_path / "model", family, num_hidden_layers=layers))

@@ -68,6 +68,7 @@ def assert_step(job, start, reference, step):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.wide(but=["one rank", "tensor", "pipeline", "experts", "mamba", "sharded experts"])
 def test_loss_gradients_and_exports_are_pefts(tmp_path, case):
     family, ranks, layout = CASES[case]
     job, settings = Job(tmp_path, save(tmp_path / "model", family)), ["lora.rank=3", "lora.alpha=24", "train.epochs=2"]
@@ -142,6 +143,7 @@ def test_an_adapter_is_trained_further(tmp_path, family, layout):
         ("gpt2", OWN_CODE, ["ln_f"]),
     ],
 )
+@pytest.mark.wide(but=["gpt_oss-parallel.expert=2-None"])
 def test_an_adapter_is_merged_and_trained_in_full(tmp_path, family, layout, saved):
     job = Job(tmp_path, save(tmp_path / "model", family))
     experts = ["experts.gate_up_proj", "experts.down_proj"] if family == "gpt_oss" else None

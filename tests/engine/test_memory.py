@@ -6,6 +6,7 @@ import shutil
 import weakref
 from functools import partial
 
+import pytest
 import torch
 import yaml
 
@@ -38,6 +39,7 @@ def test_a_run_takes_a_layout_that_fits_and_records_it(job):
     assert (config["train"]["recompute"], config["train"]["micro_batch_tokens"]) == (False, 100)
 
 
+@pytest.mark.wide
 def test_a_transformers_model_that_does_not_fit_whole_is_sharded(job):
     job.model = tiny.save_model(job.folder / "deep", intermediate_size=512, num_hidden_layers=20)
     given = ("model.implementation=transformers", "train.recompute=true")

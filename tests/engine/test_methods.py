@@ -33,6 +33,7 @@ def other(tmp_path_factory):
         ("rpo_fwd_kl", 2, [PIPELINE]),
     ],
 )
+@pytest.mark.wide(but=["simpo-4-layout0", "kto-4-layout4", "rpo_sq-2-layout5"])
 def test_each_method_is_the_plain_one(job, method, ranks, layout):
     outcome = job.run(f"method={method}", *GRADIENT_RUN, *layout, ranks=ranks).succeeded()
     job.assert_matches_plain(method)
@@ -65,6 +66,7 @@ def test_a_run_resumes_only_with_its_own_label_smoothing(job):
     job.run().refused("its label_smoothing is 0.1")
 
 
+@pytest.mark.wide
 def test_a_class_in_the_working_folder_reaches_the_ranks_that_we_start(job):
     """Without its penalty, the example is DPO. Like the installed command, this leaves the folder off the path."""
     shutil.copy(Path(__file__).parents[2] / "examples/own_method.py", job.folder)
@@ -121,6 +123,7 @@ def with_few_files(*arguments):
     jobs.command_line(*arguments)
 
 
+@pytest.mark.wide
 def test_a_sweep_over_layouts_closes_its_process_groups(job):
     sweep = ["--multirun", "train.seed=0,1,2", "parallel.tensor=1,2", *GRADIENT_RUN]
     job.run(*sweep, ranks=2, function=with_few_files).succeeded()

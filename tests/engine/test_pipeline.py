@@ -37,6 +37,7 @@ def messages(job):
     ],
     ids=["four stages", "three stages and sequence"],
 )
+@pytest.mark.wide(but=["four stages"])
 def test_interleaving_with_packs_of_many_lengths(tmp_path, ranks, overrides):
     """A stage has messages of several shapes in flight, over several rounds."""
     job = Job(tmp_path, tiny.save_model(tmp_path / "model", num_hidden_layers=9))

@@ -66,6 +66,7 @@ def dequantised(folder, target):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.wide(but=["tensor and pipeline", "transposed experts", "sharded"])
 def test_loss_gradients_replies_and_exports_are_pefts(tmp_path, case):
     family, ranks, layout = CASES[case]
     job, settings = Job(tmp_path, save(tmp_path / "model", family)), [*NF4, *GRADIENT_RUN, "train.epochs=2"]

@@ -20,6 +20,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.wide(but=["a norm of all heads", "sinks"])
 def test_loss_gradients_and_replies_are_the_plain_ones(tmp_path, case):
     family, settings, ranks, overrides, function = CASES[case]
     job = Job(tmp_path, families.save(tmp_path / "model", family, num_hidden_layers=2, **settings))

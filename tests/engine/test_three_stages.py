@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support import chats, jobs, tiny
@@ -10,6 +11,7 @@ from tests.support import chats, jobs, tiny
 SCRIPT = Path(__file__).parents[2] / "examples/three_stages.sh"
 
 
+@pytest.mark.wide
 def test_hypo_starts_from_the_sft_model_with_simpo_as_its_reference(llama, tmp_path):
     talks = [{"messages": [chats.user(word), chats.reply("red")]} for word in tiny.WORDS]
     files = tiny.write_jsonl(tmp_path / "talks.jsonl", talks), tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.rows(4))

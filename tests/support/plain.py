@@ -108,13 +108,15 @@ def pair_values(policy, reference, row, method, beta, k):
         "rpo_fwd_kl": lambda: kl(z, target),
     }
     pessimistic = bool(reference_margin < 0)
+    # On some CPUs, the same weights round differently with and without a gradient.
+    has_gained = margin - reference_margin > 4 * torch.finfo().eps * -(sums[0] / sizes[0] + sums[1] / sizes[1])
     against_reference = {
-        "reward_accuracy": z > 0,
+        "reward_accuracy": has_gained,
         "reward_margin": z,
         "pessimistic_share": pessimistic,
         "pessimistic_agreement": margin > 0 if pessimistic else None,
         "pessimistic_margin": margin if pessimistic else None,
-        "premature_share": reference_margin < margin < 0,
+        "premature_share": has_gained and margin < 0,
     }
     values = {
         "loss": losses[{"mwpo": "dpo", "tr_dpo": "dpo", "hypo_mwpo": "hypo"}.get(method, method)](),

@@ -181,7 +181,7 @@ def accept_sigterm_only_from_parent() -> None:
 
 
 def serve_parent() -> None:
-    """Sets up a worker process of ``multiprocessing``: Ctrl-C is its parent's to act on, and it ends with its parent.
+    """Sets up a worker of ``multiprocessing``, which leaves Ctrl-C and warnings to its parent, and ends with it.
 
     A worker that outlived a killed job would hold the job's locks, sockets or device.
     """
@@ -191,7 +191,8 @@ def serve_parent() -> None:
             parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, WARNING):
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, daemon=True).start()
 

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -70,7 +71,7 @@ def _read_tokenizer_and_data(name: str, settings: Settings) -> tuple[Tokenizer, 
     """Returns the tokenizer and the pairs by split, read as `train` would or, for a .nemo, as `aligner` would."""
     needs = settings.make_method().needs
     if is_nemo(name):
-        return read_as_aligner(name, settings.data, needs)
+        return read_as_aligner(name, settings.data, replace(needs, accepts_unpaired=False))
     model = ModelFiles(name, settings.model.trust_remote_code)
     if model.is_adapter:
         model, _ = open_model(name, settings.model.implementation, settings.model.trust_remote_code)
@@ -161,6 +162,8 @@ def _format_split(facts: Facts) -> Iterator[str]:
         yield f"  {count:,} dropped: {reason} ({file}row {', '.join(rows)}{ellipsis})"
     if not facts["kept"]:
         return
+    if "desirable" in facts:
+        yield f"Labels: {facts['desirable']:,} desirable, {facts['kept'] - facts['desirable']:,} undesirable"
     yield _format_count("Duplicates", facts["duplicates"])
     if "both_labels" in facts:
         yield _format_count("Pairs that appear with both labels", facts["both_labels"])

@@ -39,12 +39,18 @@ def inspect_set(pairs: PairSet, mwpo: MWPO) -> Facts:
     chosen, rejected = pairs.index["scored"].T
     columns = {"prompt": prompt, "chosen": chosen, "rejected": rejected, "sequence": pairs.sequence_lengths}
     is_repeat = np.ones(len(pairs), bool)
-    is_repeat[np.unique(pairs.keys, return_index=True)[1]] = False
+    labels = pairs.index["label"]
+    for label in np.unique(labels):
+        numbers = np.flatnonzero(labels == label)
+        is_repeat[numbers[np.unique(pairs.keys[numbers], return_index=True)[1]]] = False
     facts |= {
         "lengths": {name: _percentiles(column) for name, column in columns.items() if column.any()},
         "histogram": _histogram(pairs.sequence_lengths),
         "duplicates": _count_and_examples(pairs, is_repeat),
     }
+    if pairs.is_unpaired:
+        has_both = np.isin(pairs.keys, np.intersect1d(pairs.keys[labels == 0], pairs.keys[labels == 1]))
+        return facts | {"desirable": int(labels.sum()), "both_labels": _count_and_examples(pairs, has_both)}
     if not rejected.any():
         return facts
     return facts | {
@@ -104,7 +110,9 @@ def render_pair(pairs: PairSet, number: int, tokenizer: Tokenizer) -> Facts:
     """Returns a pair's context and responses as text and as tokens, and which parts are scored."""
     example = pairs[number]
     facts: Facts = {"place": pairs.place(number)}
-    parts = {"context": example.prompt, "chosen": example.chosen, "rejected": example.rejected}
+    is_undesirable = pairs.index["label"][number] == 0
+    chosen, rejected = (example.rejected, example.chosen) if is_undesirable else (example.chosen, example.rejected)
+    parts = {"context": example.prompt, "chosen": chosen, "rejected": rejected}
     for name, tokens in parts.items():
         if not len(tokens):
             continue

@@ -29,6 +29,8 @@ _BACKOFF_FACTOR = 1.0  # urllib3 then waits 0, 2, 4, 8 … seconds, up to 120.
 _MAX_RETRY_AFTER = 600.0  # seconds
 # After this many, a request is given up if the endpoint answers others. At temperature 0 the model would loop again.
 _MAX_TIMEOUTS = 2
+# A shorter key is a local server's placeholder, such as vLLM's EMPTY, and could be a part of any text.
+_SHORTEST_KEY, _SHORTEST_KEY_IN_A_REPLY = 5, 16
 _HEALTH_CHECK = [{"role": "user", "content": "Reply with the one word OK."}]
 
 
@@ -46,6 +48,7 @@ class Completion:
 
     text: str
     reasoning: str  # if the server gives it apart from the text
+    calls_tools: bool
     is_cut: bool  # at a limit of tokens
     tokens: int | None  # if the server counts them
 
@@ -180,11 +183,15 @@ class Endpoint:
             choice, usage = body["choices"][0], body.get("usage") or {}
             turn = choice["message"]
             texts = turn.get("content"), turn.get("reasoning_content") or turn.get("reasoning")
-            text, reasoning = (self._redact(text) if isinstance(text, str) else "" for text in texts)
+            text, reasoning = (
+                self._redact(text, _SHORTEST_KEY_IN_A_REPLY) if isinstance(text, str) else "" for text in texts
+            )
             tokens = None if usage.get("completion_tokens") is None else int(usage["completion_tokens"])
         except (AttributeError, LookupError, TypeError, ValueError):
             raise NoAnswer(f"the answer is not a chat completion ({self._describe(response)})") from None
-        return Completion(text, reasoning, choice.get("finish_reason") == "length", tokens)
+        return Completion(
+            text, reasoning, bool(turn.get("tool_calls")), choice.get("finish_reason") == "length", tokens
+        )
 
     def _describe(self, response: urllib3.HTTPResponse) -> str:
         """Returns the status and the start of the body on one line, without the key."""
@@ -194,9 +201,8 @@ class Endpoint:
         body = " ".join(self._redact(body).split())
         return f"HTTP {response.status}: {body:.300}".removesuffix(": ")
 
-    def _redact(self, text: str) -> str:
-        # A shorter key is a local server's placeholder, and could be a part of any answer.
-        return text.replace(self._key, "[key]") if self._key and len(self._key) > 4 else text
+    def _redact(self, text: str, shortest: int = _SHORTEST_KEY) -> str:
+        return text.replace(self._key, "[key]") if self._key and len(self._key) >= shortest else text
 
 
 def without_nulls(request: Json) -> Json:

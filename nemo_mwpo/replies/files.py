@@ -34,6 +34,11 @@ def prompt_key(row: Json) -> str:
     return digest_of(prompt_of(row))
 
 
+def template_arguments(row: Json) -> Json:
+    """Returns what the chat template gets besides the turns: any tools, and its own arguments."""
+    return {name: row[name] for name in ("tools", "chat_template_kwargs") if row.get(name)}
+
+
 def turns_of(row: Json) -> list[Message]:
     """Returns the prompt of ``row`` as chat messages."""
     return row.get("messages") or [message("user", row["instruction"])]

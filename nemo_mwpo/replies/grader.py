@@ -10,7 +10,7 @@ from nemo_mwpo.console import warn
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.replies.asking import ask_all
 from nemo_mwpo.replies.endpoint import Endpoint, NoAnswer, without_nulls
-from nemo_mwpo.replies.files import prompt_of
+from nemo_mwpo.replies.files import template_arguments
 from nemo_mwpo.replies.journal import Journal
 
 _END_OF_REASONING = re.compile(r"</think\w*>|\[/think\]|◁/think▷|<\|message\|>", re.IGNORECASE)
@@ -65,8 +65,7 @@ class Grader:
 def question_about(row: Json, replies: Mapping[str, str], task: str) -> str:
     """Returns a question that shows the row's prompt and the named ``replies``, each within tags, and then ``task``."""
     prompt = row["instruction"]
-    extras = {name: value for name, value in prompt_of(row).items() if name not in ("instruction", "messages")}
-    if extras:
+    if extras := template_arguments(row):
         prompt = f"{json.dumps(extras, ensure_ascii=False)}\n\n{prompt}"
     nonce = digest_of(prompt, *replies.values())[:6]  # so that no text can close its own tag
     tagged = [f"<{name} {nonce}>\n{text}\n</{name} {nonce}>" for name, text in {"prompt": prompt, **replies}.items()]

@@ -20,7 +20,6 @@ PREFIX = "rounds."
 NOT_TAKEN = {
     **dict.fromkeys(("data.train", "data.weights"), "Each round makes its own pairs, from rounds.prompts."),
     **dict.fromkeys(("data.validation", "data.validation_size"), "Set rounds.held_out."),
-    "train.restart": "To start anew, choose another output_dir.",
 }
 _TEXT_KEYS = ("rounds.prompts", "rounds.reward", "rounds.reward_model")
 _FEWEST_HELD_OUT, _USUAL_HELD_OUT = 2, (32, 256)  # prompts
@@ -85,5 +84,4 @@ def read_rounds_settings(arguments: Sequence[str]) -> tuple[RoundsSettings, Sett
         raise UserError("`rounds` needs model.name, the model to start from.")
     # A recipe may have any of `NOT_TAKEN`.
     data = replace(settings.data, train=None, weights=None, validation=None, validation_size=None)
-    train = replace(settings.train, restart=False)
-    return rounds, replace(settings, data=data, train=train, output_dir=settings.output_dir or "outputs/rounds")
+    return rounds, replace(settings, data=data, output_dir=settings.output_dir or "outputs/rounds")

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from nemo_mwpo import api
@@ -30,14 +30,15 @@ def pause_if_due(settings: Settings) -> None:
 def train_round(settings: Settings, start: str, pairs: Path, held_out_pairs: Path | None, folder: Path) -> Path:
     """Trains the model ``start`` in ``folder``, or goes on with that, and returns the best sound model's folder."""
     pause_if_due(settings)
-    changes: dict[str, object] = {"model.name": start, "output_dir": folder, "data.columns": {}}
+    changes: dict[str, object] = {"model.name": start, "output_dir": folder}
     changes |= {"data.train": pairs, "data.validation": held_out_pairs}
     if settings.train.max_time is not None:
         changes["train.max_time"] = f"{max(0.0, settings.train.time_limit - job_age()):f}"
     for dashboard in ("wandb", "mlflow"):
         if name := getattr(settings, dashboard).name:
             changes[f"{dashboard}.name"] = f"{name}-{folder.name}"
-    result = api.train(asdict(settings), callbacks=[_pause_if_warned], **changes)
+    for_pairs = replace(settings, data=replace(settings.data, columns={}))  # The user's columns are the prompts'.
+    result = api.train(asdict(for_pairs), callbacks=[_pause_if_warned], **changes)
     if not result.finished:
         raise Paused
     if result.best is None and result.collapsed:

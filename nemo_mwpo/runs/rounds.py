@@ -48,7 +48,7 @@ class RoundsRecord:
 
     sampling: Json  # the settings that decide the replies and the pairs
     training: Json  # those that decide a round's model
-    reward_code: str  # a digest of the reward function's file
+    reward_code: str = ""  # a digest of the reward function's file, as it was when it scored the rounds
     rounds: list[Round] = field(default_factory=list)
     ending: str | None = None  # a sentence on why no round follows. None while one may.
 

@@ -1,5 +1,6 @@
 import pytest
 
+from nemo_mwpo.data.inspection import inspect_set, render_pair
 from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.data.tokenizer import HuggingFaceTokenizer
 from nemo_mwpo.errors import UserError
@@ -28,6 +29,13 @@ def test_labels_are_read_as_logs_write_them(load, tmp_path):
     (tmp_path / "log.csv").write_text("asked,said,thumbs\nThe cat, runs,up\nThe cat, runs,down\n")
     columns = {"prompt": "asked", "completion": "said", "label": "thumbs"}
     assert load(str(tmp_path / "log.csv"), columns=columns).index["label"].tolist() == [1, 0]
+
+
+def test_inspect_counts_the_labels_and_finds_a_response_with_both(load):
+    pairs = load([ROW, ROW | {"label": False}, ROW, ROW | {"completion": " sleeps"}])
+    facts = inspect_set(pairs, make_method("mwpo"))
+    assert (facts["desirable"], facts["duplicates"]["pairs"], facts["both_labels"]["pairs"]) == (3, 1, 3)
+    assert list(render_pair(pairs, 1, HuggingFaceTokenizer(tiny.tokenizer()))) == ["place", "context", "rejected"]
 
 
 def test_a_conversations_label_is_for_its_last_reply(load):

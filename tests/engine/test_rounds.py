@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -107,6 +108,7 @@ def test_rounds_raise_the_reward_and_a_kill_at_any_stage_changes_nothing(rounds,
     rounds("optim.lr=1e-3").refused("their optim.lr is 0.002", "another output_dir")
     rounds("rounds.samples=4").refused("their rounds.samples is 8")
     (tmp_path / "own.py").write_text(REWARDS.replace("return ", "return -"))
+    shutil.rmtree(rounds.folder / "round-1/checkpoints")
     output = rounds().succeeded().output
     assert "scored again" in output and "did not rise in round 1" in output and "No round has improved" in output
 
@@ -115,12 +117,20 @@ def test_a_round_that_collapses_is_not_recommended(rounds):
     output = rounds("optim.lr=0.5").succeeded().output
     assert "Round 1 collapsed. The chosen log-probability has fallen" in output and "No round has improved" in output
     assert not (rounds.folder / "round-2").exists()
+    output = rounds("train.restart=true", "rounds.count=1").succeeded().output
+    assert "The best model is" in output and "round-1/replies.jsonl" not in output
 
 
-def test_the_best_step_is_exported_if_it_is_not_the_last(rounds):
+def test_the_best_step_is_exported_if_it_is_not_the_last(rounds, tmp_path):
+    tiny.write_jsonl(tmp_path / "own.jsonl", [{"q": x} for x in (tmp_path / "prompts.txt").read_text().splitlines()])
     # The chosen responses' log-probability falls from the first step on.
     rounds(
-        "rounds.count=1", "train.validation_interval=2", "train.best_metric=chosen_logp", "optim.lr=5e-3"
+        "rounds.prompts=own.jsonl",
+        "data.columns.instruction=q",
+        "rounds.count=1",
+        "train.validation_interval=2",
+        "train.best_metric=chosen_logp",
+        "optim.lr=5e-3",
     ).succeeded()
     assert RoundsRecord.read(rounds.folder).rounds[1].model == "round-1/best-model"
 
@@ -138,6 +148,7 @@ def test_a_reward_that_ties_ends_the_rounds_and_a_time_limit_pauses_them(rounds,
         ("rounds.sample=2", "Did you mean"),
         ("rounds.reward_model=x", "one of rounds.reward and rounds.reward_model"),
         ("rounds.held_out=70", "too few to hold out 70"),
+        ("reference.name=./absent", "absent"),
         ("data.train=pairs.jsonl", "takes no data.train"),
     ],
 )

@@ -19,7 +19,8 @@ ROWS = [
 ]
 ONE_STEP = {
     **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), len(ROWS)),
-    **{"max_steps": 1, "optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0},
+    **{"max_steps": 1, "optim": "adamw_torch", "lr_scheduler_type": "constant", "max_grad_norm": 0},
+    **{"learning_rate": LIKE_SGD["lr"], "adam_epsilon": LIKE_SGD["eps"], "adam_beta1": 0.0, "adam_beta2": 0.0},
     **{"bf16": False, "use_cpu": True, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
     "logging_steps": 1,
 }
@@ -53,7 +54,7 @@ def assert_same_step(job, trainer):
 )
 def test_a_step_is_trls(tmp_path, settings, trl, ranks):
     # With the flatter model as the policy, its estimate of the divergence is above 0.
-    job = Job(tmp_path, tiny.save_model(tmp_path / "flat", initializer_range=0.02))
+    job = Job(tmp_path, tiny.save_model(tmp_path / "flat", initializer_range=0.05))
     reference = tiny.save_model(tmp_path / "reference", seed=1)
     job.run(
         *settings, *GRADIENT_RUN, f"reference.name={reference}", train=ROWS, validation=ROWS, ranks=ranks

@@ -3,13 +3,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tokenizers import decoders
 from transformers import AutoModelForCausalLM
 
 from nemo_mwpo.config.compose import read_settings
 from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.data.tokenizer import HuggingFaceTokenizer
 from nemo_mwpo.methods import Needs
-from nemo_mwpo.replies.generating.decoding import Decoder
+from nemo_mwpo.replies.generating.decoding import Decoder, Generation
 from nemo_mwpo.replies.generating.local import LocalModel
 from tests.replies.conftest import alone
 from tests.support import own_code, tiny
@@ -33,7 +34,7 @@ def written(name="model_outputs.json"):
 
 def expected(folder, text):
     tokens, _ = alone(AutoModelForCausalLM.from_pretrained(folder), tiny.tokenizer().encode(text), {1}, 6)
-    return tiny.tokenizer().decode(tokens, skip_special_tokens=True)
+    return tiny.tokenizer().decode([token for token in tokens if token != 0])
 
 
 @pytest.mark.parametrize("wrap", [False, True])
@@ -144,6 +145,20 @@ def test_an_interrupted_command_goes_on_with_the_same_model_and_settings(command
     shutil.copytree(llama, "model", dirs_exist_ok=True)
     assert [row["output"] for row in sample(command, "model")] == [row["output"] for row in whole]
     assert "6 of 18 replies are from before" in sample.out and batches[-1] == 12 and not journal.exists()
+
+
+def test_marks_are_kept_and_plain_text_goes_on_from_its_prompt(llama):
+    model = LocalModel(str(llama), read_settings([]))
+    encode = model.tokenizer.encode
+
+    def output(prompt, reply, **row):
+        return model._columns(Generation(encode(prompt), 9, tokens=encode(reply)), row)["output"]
+
+    assert output("The", "<|bos|><|start|>red") == "<|start|>red"
+    assert output("The", " red", instruction="The ", plain_text=True) == "red"
+    assert output("The ", " red", instruction="The ", plain_text=True) == " red"
+    model.tokenizer.backend_tokenizer.decoder = decoders.Metaspace(replacement="Ġ")  # It drops a leading space.
+    assert output("The", " red", instruction="The", plain_text=True) == " red" != output("The", " red")
 
 
 def test_a_rows_other_columns_are_kept(command, llama):

@@ -65,9 +65,10 @@ def test_the_best_is_paired_with_the_worst_and_ties_are_counted(ranked, command)
 
 
 def test_a_reply_that_was_cut_is_never_chosen(ranked):
-    cut = {"output": "red red red", "stopped": False}
-    summary, pairs = ranked({"One": [cut, "red", {"output": "blue", "stopped": False}], "Other": [cut, "blue"]})
-    assert texts(pairs) == [("red", "blue")] and summary["unpaired"] == {"no reply that stopped beats another": 1}
+    cut, worst = ({"output": text, "stopped": False} for text in ("red red red", "blue"))
+    summary, pairs = ranked({"One": [cut, "red", worst], "Other": [cut, "blue"], "More": ["red red", "red", worst]})
+    assert texts(pairs) == [("red", "blue"), ("red red", "red")]
+    assert summary["unpaired"] == {"no reply that stopped beats another": 1}
 
 
 def test_the_function_gets_the_row_and_may_give_no_reward(ranked):
@@ -82,7 +83,7 @@ def test_training_gives_the_pairs_the_prompts_that_generate_did(ranked):
     ranked(
         {
             "Chat": [{"output": text, "messages": turns} for text in ("red", "blue")],
-            "The answer is ": [{"output": text, "plain_text": True} for text in (" red", " blue")],
+            "The answer is ": [{"output": text, "plain_text": True} for text in ("red", "blue")],
         }
     )
     tokenizer = tiny.tokenizer()
@@ -103,6 +104,7 @@ def test_no_pair_is_tied_inverted_or_across_prompts(replies):
     for chosen, rejected in best.pairs:
         rivals = [pair for pair in every.pairs if pair[0].row["instruction"] == chosen.row["instruction"]]
         assert (chosen, rejected) in rivals
+        rivals = [pair for pair in rivals if pair[1].has_stopped] or rivals
         assert all(chosen.reward >= better.reward and rejected.reward <= worse.reward for better, worse in rivals)
     json.dumps(every.summary(), allow_nan=False)
 

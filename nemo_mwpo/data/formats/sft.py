@@ -39,7 +39,7 @@ def read_chosen(
     elif _is_marked_bad(row):
         raise Unusable("its label says that the reply is a bad one; data.columns.label=null ignores it")
     detect.check_is_text(row)
-    name, pair = _read_as_pair(row, wrap_in_chat, has_template) or _read_unpaired(row, wrap_in_chat, has_template)
+    name, pair = _read_as_pair(row, wrap_in_chat, has_template) or _read_one_side(row, wrap_in_chat, has_template)
     if isinstance(pair, ChatPair):
         pair = replace(pair, rejected=[])
     elif "prompt" in row and not pair.prompt.strip():
@@ -71,7 +71,7 @@ def _read_as_pair(row: Values, wrap_in_chat: bool, has_template: bool) -> tuple[
     return None
 
 
-def _read_unpaired(row: Values, wrap_in_chat: bool, has_template: bool) -> tuple[str, Pair]:
+def _read_one_side(row: Values, wrap_in_chat: bool, has_template: bool) -> tuple[str, Pair]:
     """Returns the format's name and the pair, reading the row without its rejected columns."""
     row = {name: value for name, value in row.items() if name not in REJECTED}
     column = next(

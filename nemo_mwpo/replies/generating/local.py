@@ -85,7 +85,7 @@ class LocalModel:
         batch_size = self.batch_size or (SAMPLED_BATCH_SIZE if sampling.samples > 1 else GREEDY_BATCH_SIZE)
         with Progress("Generating", len(replies), "replies") as progress:
             for finished in finished_replies(load, replies, batch_size, self.devices):
-                journal.add({reply.key: self._columns(reply) for reply in finished})
+                journal.add({reply.key: self._columns(reply, requests[reply.key].prompt.row) for reply in finished})
                 progress.advance(len(finished))
         return Counter()
 
@@ -101,9 +101,22 @@ class LocalModel:
         own = [*stop_tokens(self.files.tokenizer_files()), self.tokenizer.eos_token_id]
         return sorted({token for token in (*own, *self._encoder.stop_ids()) if token is not None})
 
-    def _columns(self, reply: Generation) -> Json:
-        text = self.tokenizer.decode(reply.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _columns(self, reply: Generation, row: Json) -> Json:
+        text = self._decode(reply.tokens)
+        if row.get(PLAIN_TEXT):
+            # Some tokenizers drop the space with which a text begins, and leave a prompt's last one to the reply.
+            prompt = self._decode(reply.prompt)
+            whole = self._decode(reply.prompt + reply.tokens)
+            text = whole[len(prompt) :] if whole.startswith(prompt) else text
+            if row["instruction"].endswith(" ") and not prompt.endswith(" "):
+                text = text.removeprefix(" ")
         return {"output": text, "tokens": len(reply.tokens), "stopped": reply.stopped}
+
+    def _decode(self, tokens: list[int]) -> str:
+        """Keeps the special tokens, which may mark reasoning or a tool call, except the BOS and the padding."""
+        skipped = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
+        kept = [token for token in tokens if token not in skipped]
+        return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def _devices(wanted: int | None, available: int | None) -> int:

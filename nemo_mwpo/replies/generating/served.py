@@ -8,7 +8,7 @@ from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.replies.asking import ask_all
-from nemo_mwpo.replies.endpoint import Endpoint, without_nulls
+from nemo_mwpo.replies.endpoint import Endpoint, NoAnswer, without_nulls
 from nemo_mwpo.replies.files import PLAIN_TEXT, turns_of
 from nemo_mwpo.replies.generating.prompts import Prompt, read_prompts
 from nemo_mwpo.replies.generating.replying import Request
@@ -42,6 +42,8 @@ class ServedModel:
     def generate(self, requests: Mapping[str, Request], sampling: Sampling, journal: Journal) -> Counter[str]:
         def ask(key: str) -> None:
             answer = self.endpoint.ask(self._body(requests[key], sampling))
+            if answer.calls_tools:
+                raise NoAnswer("the reply calls a tool, which the file of replies cannot hold")
             reasoning = {"reasoning": answer.reasoning} if answer.reasoning else {}
             journal.add(
                 {key: {"output": answer.text, "tokens": answer.tokens, "stopped": not answer.is_cut} | reasoning}

@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_mwpo.data.formats.messages import message
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.replies.files import PLAIN_TEXT, prompt_key, prompt_of, turns_of
+from nemo_mwpo.replies.files import PLAIN_TEXT, prompt_key, template_arguments, turns_of
 from nemo_mwpo.replies.rewards.reward import Score
 
 PAIRINGS = ("best-worst", "all")
@@ -31,8 +31,7 @@ class Scored:
         return len(self.row["output"])
 
     @property
-    def can_be_chosen(self) -> bool:
-        """Training ends a response with a stop token, so a reply that was cut would teach stopping in mid-sentence."""
+    def has_stopped(self) -> bool:
         return self.row.get("stopped") is not False
 
 
@@ -89,12 +88,14 @@ def rank(rows: Sequence[Json], scores: Sequence[Score], pairing: str) -> Ranking
     for group in ranking.prompts.values():
         best_first = sorted(_distinct(group), key=lambda reply: -reply.reward)
         candidates = [pair for pair in combinations(best_first, 2) if pair[0].reward > pair[1].reward]
-        pairs = [pair for pair in candidates if pair[0].can_be_chosen]
+        # Training ends a response with a stop token, so a chosen reply that was cut would teach stopping midway.
+        pairs = [pair for pair in candidates if pair[0].has_stopped]
         if pairing == "all":
             ranking.ties += len(best_first) * (len(best_first) - 1) // 2 - len(candidates)
             ranking.pairs += pairs
         elif pairs:
-            ranking.pairs.append(max(pairs, key=lambda pair: pair[0].reward - pair[1].reward))
+            # Training would drop a reply that was cut within its reasoning.
+            ranking.pairs.append(max(pairs, key=lambda pair: (pair[1].has_stopped, pair[0].reward - pair[1].reward)))
         else:
             ranking.ties += len(best_first) > 1 and not candidates
         if not pairs:
@@ -129,11 +130,8 @@ def _pair_row(chosen: Scored, rejected: Scored) -> Json:
     rewards = {"chosen_reward": chosen.reward, "rejected_reward": rejected.reward}
     row = chosen.row
     if row.get(PLAIN_TEXT):
-        prompt, responses = row["instruction"], (row["output"], rejected.row["output"])
-        if any(response.startswith(" ") for response in responses):
-            prompt = prompt.removesuffix(" ")  # It was left for the reply's first token to begin with.
-        return {"prompt": prompt, "chosen": responses[0], "rejected": responses[1]} | rewards
-    extras = {name: value for name, value in prompt_of(row).items() if name not in ("instruction", "messages")}
+        return {"prompt": row["instruction"], "chosen": row["output"], "rejected": rejected.row["output"]} | rewards
+    extras = template_arguments(row)
     return {"prompt": turns_of(row), "chosen": _response(row), "rejected": _response(rejected.row)} | rewards | extras
 
 

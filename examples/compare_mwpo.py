@@ -20,7 +20,7 @@ METHODS = {
     "mwpo": {"name": "mwpo"},
     "mwpo-0.1": {"name": "mwpo", "length_lambda": 0.1},
 }
-RATES, SEEDS = (5e-6, 1e-5, 2e-5), (1, 2, 3)
+RATES, SEEDS = (2e-5, 4e-5), (1, 2, 3)
 SETTINGS = {"train.global_batch_size": 16, "train.sample_prompts": 0}
 TRUE_REWARDS = (0.80, 0.85)
 TRAINING_PROMPTS, HELD_OUT_PROMPTS = 400, 96
@@ -64,12 +64,11 @@ def main() -> None:
     replies = sample(MODEL, training, 4, output / "replies.jsonl")
     pairs = write(output / "pairs.jsonl", "rank", replies, "--reward=compare_mwpo.biased_reward")
     start = outcome(sample(MODEL, held_out, 2, output / "start.jsonl"))
-    outcomes = {}
+    outcomes = {(method, 0.0, seed): start for method, seed in product(METHODS, SEEDS)}  # as if at a rate of 0
     for seed, rate, method in product(SEEDS, RATES, METHODS):
         folder = output / f"method={method},optim.lr={rate},train.seed={seed}"
         train(folder, SETTINGS | {"method": METHODS[method], "data.train": pairs, "optim.lr": rate, "train.seed": seed})
         outcomes[method, rate, seed] = outcome(sample(folder, held_out, 2, folder / "held_out_replies.jsonl"))
-    print("The starting model", *(f"{name} {value:.3f}" for name, value in start.items()), sep=" | ")
     print_means(outcomes)
     print_at_equal(outcomes, "true reward", TRUE_REWARDS, "tokens")
 

@@ -65,7 +65,7 @@ def test_the_best_is_paired_with_the_worst_and_ties_are_counted(ranked, command)
 
 
 def test_a_reply_that_was_cut_is_never_chosen(ranked):
-    cut, worst = ({"output": text, "stopped": False} for text in ("red red red", "blue"))
+    cut, worst = {"output": "red red red", "stopped": "FALSE"}, {"output": "blue", "stopped": False}
     summary, pairs = ranked({"One": [cut, "red", worst], "Other": [cut, "blue"], "More": ["red red", "red", worst]})
     assert texts(pairs) == [("red", "blue"), ("red red", "red")]
     assert summary["unpaired"] == {"no reply that stopped beats another": 1}

@@ -32,7 +32,7 @@ class Scored:
 
     @property
     def has_stopped(self) -> bool:
-        return self.row.get("stopped") is not False
+        return str(self.row.get("stopped")).strip().lower() not in ("false", "0")  # A CSV file has it as text.
 
 
 @dataclass

@@ -14,7 +14,7 @@ from comparing import print_at_equal, print_means, train
 
 METHODS, RATES, SEEDS = ("dpo", "hypo"), (3.5e-5, 4.5e-5, 6e-5), (1, 2, 3)
 SETTINGS = {"train.global_batch_size": 16, "train.sample_prompts": 0}
-FALLS = (2, 4, 6)  # in nats, for a response of about 18 tokens
+FALLS = (2, 3.5, 5)  # in nats, for a response of about 18 tokens
 
 
 def outcome(folder: Path) -> dict[str, float]:

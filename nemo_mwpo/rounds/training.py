@@ -6,11 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from nemo_mwpo import api
+from nemo_mwpo.atomic import remove
 from nemo_mwpo.cluster import signals
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.runs.folder import MODEL
-from nemo_mwpo.runs.rounds import BEST_MODEL
+from nemo_mwpo.runs.rounds import BEST_MODEL, HELD_OUT_PAIRS, HELD_OUT_REPLIES
 from nemo_mwpo.runs.stopping import job_age
 
 
@@ -30,6 +31,8 @@ def pause_if_due(settings: Settings) -> None:
 def train_round(settings: Settings, start: str, pairs: Path, held_out_pairs: Path | None, folder: Path) -> Path:
     """Trains the model ``start`` in ``folder``, or goes on with that, and returns the best sound model's folder."""
     pause_if_due(settings)
+    if settings.train.restart:
+        _discard_results(folder)
     changes: dict[str, object] = {"model.name": start, "output_dir": folder}
     changes |= {"data.train": pairs, "data.validation": held_out_pairs}
     if settings.train.max_time is not None:
@@ -48,6 +51,13 @@ def train_round(settings: Settings, start: str, pairs: Path, held_out_pairs: Pat
     if not (folder / BEST_MODEL).exists():
         _export(folder, result.best["step"], settings.model.trust_remote_code)
     return folder / BEST_MODEL
+
+
+def _discard_results(folder: Path) -> None:
+    """Deletes what was made of an earlier run in ``folder``, which would pass for the new run's."""
+    for name in (BEST_MODEL, HELD_OUT_REPLIES, HELD_OUT_PAIRS):
+        if (folder / name).exists():
+            remove(folder / name)
 
 
 def _pause_if_warned(line: object) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from nemo_mwpo import api
 from nemo_mwpo.commands import report
@@ -117,6 +118,7 @@ def test_a_round_that_collapses_is_not_recommended(rounds):
     output = rounds("optim.lr=0.5").succeeded().output
     assert "Round 1 collapsed. The chosen log-probability has fallen" in output and "No round has improved" in output
     assert not (rounds.folder / "round-2").exists()
+    shutil.copy(rounds.folder / "round-0/held_out_replies.jsonl", rounds.folder / "round-1")  # as if from that model
     output = rounds("train.restart=true", "rounds.count=1").succeeded().output
     assert "The best model is" in output and "round-1/replies.jsonl" not in output
 
@@ -133,6 +135,18 @@ def test_the_best_step_is_exported_if_it_is_not_the_last(rounds, tmp_path):
         "optim.lr=5e-3",
     ).succeeded()
     assert RoundsRecord.read(rounds.folder).rounds[1].model == "round-1/best-model"
+
+
+def test_a_reward_model_and_lora(rounds, tmp_path):
+    scorer = AutoModelForSequenceClassification.from_pretrained(tmp_path / "start", num_labels=1)
+    scorer.save_pretrained(tmp_path / "scorer")
+    tiny.tokenizer().save_pretrained(tmp_path / "scorer")
+    rounds("rounds.reward=null", "rounds.reward_model=./absent").refused("absent")
+    rounds("rounds.reward=null", "rounds.reward_model=scorer", "rounds.count=1", "lora.rank=2").succeeded()
+    pair = tiny.read_jsonl(rounds.folder / "round-1/training_pairs.jsonl")[0]
+    text = tiny.tokenizer().apply_chat_template(pair["prompt"] + pair["chosen"], tokenize=False)
+    score = scorer(torch.tensor([tiny.tokenizer().encode(text)])).logits.item()
+    assert pair["chosen_reward"] == pytest.approx(score, abs=1e-4) and (rounds.folder / "round-1/adapter").is_dir()
 
 
 def test_a_reward_that_ties_ends_the_rounds_and_a_time_limit_pauses_them(rounds, tmp_path):

@@ -18,10 +18,10 @@ def on_the_device(*arguments):
     assert current_backend().name != "cpu" and current_backend().peak_memory() > 0
 
 
-def generate(job, precision):
+def generate(job, precision, *more, function=on_the_device):
     file = job.folder / f"{precision}.json"
     arguments = [job.output, "validation.jsonl", f"train.precision={precision}", "--max-new-tokens=6", "-o", file]
-    jobs.fork(job.folder, "generate", *arguments, function=on_the_device).succeeded()
+    jobs.fork(job.folder, "generate", *arguments, *more, function=function).succeeded()
     return [row["output"] for row in json.loads(file.read_text())]
 
 
@@ -32,6 +32,10 @@ def test_generate_gives_the_replies_of_plain_transformers(tmp_path, family):
     wanted = [expected(job.output / "model", row["prompt"]) for row in VALIDATION]
     assert generate(job, "fp32") == wanted
     assert len(generate(job, "bf16")) == len(wanted)
+    sampled = "--samples=4", "--top-p=0.9"
+    on_the_cpu = generate(job, "fp32", *sampled, "backend=cpu", function=jobs.command_line)
+    assert generate(job, "fp32", *sampled) == on_the_cpu
+    assert generate(job, "fp32", *sampled, "--batch-size=2", function=jobs.command_line) == on_the_cpu  # all devices
 
 
 def test_a_devices_checkpoint_exports_on_the_cpu(tmp_path, llama):

@@ -22,7 +22,7 @@ METHODS = {
 }
 RATES, SEEDS = (2e-5, 4e-5), (1, 2, 3)
 SETTINGS = {"train.global_batch_size": 16, "train.sample_prompts": 0}
-TRUE_REWARDS = (0.80, 0.85)
+TRUE_REWARDS = (0.92, 0.98)
 TRAINING_PROMPTS, HELD_OUT_PROMPTS = 400, 96
 
 

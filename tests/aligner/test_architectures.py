@@ -58,6 +58,7 @@ def run(job, function, *overrides, ranks=1):
     return jobs.fork(job.folder, "aligner", *job.arguments(*ONE_STEP, *overrides), function=function, ranks=ranks)
 
 
+@pytest.mark.wide
 def test_gemma_2_keeps_its_soft_caps(job, llama):
     model = gemma_2(job, llama, window=128)
     run(job, own_layers.gemma_2, "model.dpo.tiled_head=true").succeeded()
@@ -89,6 +90,7 @@ def test_a_scripts_own_attention_and_head_are_used(job, llama):
     assert_first_step(job, model)
 
 
+@pytest.mark.wide
 def test_a_hooked_reference_does_not_lend_its_scores(job, llama):
     arguments = [f"reference.name={llama}", f"cache_dir={job.folder}/cache"]
     for job.name, function in (("hooked", own_layers.own_attention_and_doubled_logits), ("plain", jobs.command_line)):

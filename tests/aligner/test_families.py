@@ -41,6 +41,7 @@ def test_the_norm_before_experts_has_the_name_that_transformer_engine_gives_it(m
 
 
 @pytest.mark.parametrize(("name", "layout"), [("glm", [CP]), ("llama-biases", [TP, "model.sequence_parallel=true"])])
+@pytest.mark.wide
 def test_other_ropes_and_biases_across_ranks(models, tmp_path, name, layout):
     job = Job(tmp_path, models / f"{name}.nemo")
     job.run(*MWPO, *layout, ranks=2).succeeded()

@@ -111,6 +111,7 @@ def killed_before(moment, *arguments):
     jobs.command_line(*arguments)
 
 
+@pytest.mark.wide
 def test_kills_at_the_moments_that_nemo_does_not_get_over(job):
     for moment in ("a last checkpoint is whole", "the one before is removed", "the model is packed"):
         outcome = run(job, partial(killed_before, moment), ranks=1)

@@ -28,6 +28,7 @@ def test_loss_gradients_and_metrics_are_the_plain_ones(job, llama, layout, metho
     job.assert_matches_plain(llama, method)
 
 
+@pytest.mark.wide
 def test_sequence_and_context_parallelism_with_recomputation_on_an_untied_mistral(tmp_path):
     start = tiny.save_model(tmp_path / "mistral", "mistral", tie_word_embeddings=False, head_dim=16)
     convert(str(start), tmp_path / "mistral.nemo")

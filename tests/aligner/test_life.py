@@ -27,6 +27,7 @@ def test_sigterm_saves_at_once_and_a_resume_takes_the_new_learning_rate(job):
     job.run(*FOUR_STEPS, "model.optim.lr=0.5").refused("its model.optim.lr is 0.002", "train.restart=true")
 
 
+@pytest.mark.wide
 def test_a_users_script_restarts_once_and_keeps_the_trial(job):
     job.run("method=hypo").succeeded()
     model, metrics = job.saved.read_bytes(), (job.log_dir / "metrics.jsonl").read_bytes()

@@ -82,6 +82,7 @@ def test_a_mistake_that_every_rank_finds_is_reported_once(job):
     assert "Loading" not in outcome.output
 
 
+@pytest.mark.wide
 def test_beta_in_the_users_yaml_beats_the_methods_default_and_says_so(job):
     outcome = job.run("--script", entry.SCRIPT, "method=mwpo", "method.alpha=0.5").succeeded()
     assert "beta=0.2 comes from model.dpo.ref_policy_kl_penalty in your config; the default of mwpo is 0.01" in (
@@ -123,6 +124,7 @@ def test_a_class_that_a_model_names_is_not_imported(job, monkeypatch):
     assert not (job.folder / "marker").exists()
 
 
+@pytest.mark.wide
 def test_a_run_resumes_only_with_its_own_label_smoothing(tmp_path):
     folder, smoothing = stored.copy_to(tmp_path), "method.label_smoothing=0.1"
     arguments = command("aligner", "plain.jsonl, chat.jsonl")
@@ -136,6 +138,7 @@ def test_sft_is_left_to_train(job):
 
 
 @pytest.mark.parametrize("way", [[], ["--script", entry.SCRIPT]], ids=["ours", "script"])
+@pytest.mark.wide
 def test_the_spellings_in_nvidias_launch_lines(job, way):
     overrides = [
         "++model.dpo.average_log_probs=false",

@@ -15,6 +15,7 @@ from tests.aligner.test_layouts import CP, PP, TP
 from tests.support import jobs, plain, tiny
 
 
+@pytest.mark.wide
 def test_stored_scores_serve_other_methods_but_no_other_weights(job, llama, tmp_path):
     def scored(job_name, *overrides, **data):
         job.name = job_name

@@ -64,12 +64,14 @@ def test_only_the_same_run_resumes(job, tmp_path):
     assert job.metrics() == metrics
 
 
+@pytest.mark.wide
 def test_yesterdays_stock_checkpoint_is_not_resumed(job):
     stock = job.arguments("model.optim.name=adamw", "~model.optim.bucket_cap_mb", validation=TRAIN)
     jobs.fork(job.folder, *stock, function=entry.stock_script).succeeded()
     job.run("--script", entry.SCRIPT, "method=mwpo").refused("made without nemo_mwpo")
 
 
+@pytest.mark.wide
 def test_mwpo_ranks_checkpoints_by_the_unweighted_loss(job):
     job.run("method=mwpo").succeeded()
     (validation,) = job.metrics("validation")
@@ -77,6 +79,7 @@ def test_mwpo_ranks_checkpoints_by_the_unweighted_loss(job):
     assert list(job.log_dir.glob(f"checkpoints/*val_loss={validation['unweighted_loss']:.3f}-step=2-*"))
 
 
+@pytest.mark.wide
 def test_the_saved_model_is_a_plain_gpt_that_carries_its_tokenizer(tmp_path):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     source = tiny.save_model(tmp_path / "source", rope_scaling=rope | {"original_max_position_embeddings": 32})

@@ -137,6 +137,7 @@ assert not backends.CUDA.present()
 
 
 @needs_cpu_build
+@pytest.mark.wide
 def test_the_real_wheel_loads_and_its_redirect_is_mended(tmp_path):
     """CANN's libraries are stood in for by empty ones."""
 

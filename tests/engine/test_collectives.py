@@ -15,6 +15,7 @@ def test_hccl_has_every_collective_that_we_issue(job):
     spy.assert_hccl_can(spy.calls(job.folder))
 
 
+@pytest.mark.wide
 def test_hypo_and_mwpo_cost_no_more_products_or_collectives_than_dpo(tmp_path, llama):
     costs = []
     for method in ("dpo", "hypo_mwpo"):

@@ -190,6 +190,7 @@ def test_a_rank_that_falls_silent_ends_the_job(job):
     job.run("parallel.timeout=5", ranks=2, function=frozen).refused("Rank 1 has been silent for 5 seconds")
 
 
+@pytest.mark.wide
 def test_a_rank_whose_disk_never_answers_is_named_and_ends_the_job(job):
     outcome = job.run(*RUN, "parallel.timeout=4", ranks=2, function=partial(on_a_slow_disk, 1000, False))
     outcome.refused("Rank 1 is stuck", "checkpoint_0:", "in write_checkpoint", "in late")

@@ -95,6 +95,7 @@ def test_the_all_to_all_carries_as_many_bytes_at_any_tensor_size(tmp_path):
     assert totals[0] > 0 and totals == totals[:1] * 3
 
 
+@pytest.mark.wide
 def test_a_run_with_a_moving_reference_resumes_at_any_split_of_its_experts(tmp_path):
     job = job_of(tmp_path, "gpt_oss")
     settings = ["method=tr_dpo", "method.sync_steps=2", "train.epochs=3", "optim.eps=1e-3", "optim.clip_grad=0.1"]

@@ -91,6 +91,7 @@ def test_mpirun_with_a_task_for_each_device(run):
     assert output_of(run(*tasks)).count(FOUR_RANKS) == 1
 
 
+@pytest.mark.wide
 def test_torchrun_takes_an_operators_variables(tmp_path):
     arguments = ("-m", "torch.distributed.run", "--no-python", sys.executable, "-c", RANK)
 

@@ -66,6 +66,7 @@ def test_an_expert_that_gets_no_token_on_some_ranks_or_on_any(tmp_path):
         ("llava", {}),  # The vision tower's layers are never called.
     ],
 )
+@pytest.mark.wide
 def test_layers_that_do_not_keep_to_themselves(tmp_path, kind, settings):
     job = Job(tmp_path, any_model.save(tmp_path / kind, kind, **settings))
     job.run(*ONE_STEP, SHARDED, "train.recompute=true", train=TRAIN[2:5], ranks=2).succeeded()

@@ -28,6 +28,7 @@ def test_loss_gradients_and_replies_are_the_plain_ones(tmp_path, case):
     job.assert_matches_plain("hypo")
 
 
+@pytest.mark.wide
 def test_a_run_resumes_with_its_heads_shared_or_not(job):
     settings = ["method=tr_dpo", "method.sync_steps=2", "train.epochs=3", "optim.eps=1e-3"]
     job.run(*settings, "train.max_steps=5").succeeded()

@@ -129,6 +129,7 @@ def rank(folder, output):
     torch.save(run(trainer), output / f"{os.environ['RANK']}.pt")
 
 
+@pytest.mark.wide
 def test_two_processes(llama, tmp_path):
     """One has a micro-batch without a valid pair, and validation's last batch is filled up with repeats."""
     jobs.fork(tmp_path, llama, tmp_path, ranks=2, function=rank).succeeded()

@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -71,7 +70,7 @@ def _read_tokenizer_and_data(name: str, settings: Settings) -> tuple[Tokenizer, 
     """Returns the tokenizer and the pairs by split, read as `train` would or, for a .nemo, as `aligner` would."""
     needs = settings.make_method().needs
     if is_nemo(name):
-        return read_as_aligner(name, settings.data, replace(needs, accepts_unpaired=False))
+        return read_as_aligner(name, settings.data, needs)
     model = ModelFiles(name, settings.model.trust_remote_code)
     if model.is_adapter:
         model, _ = open_model(name, settings.model.implementation, settings.model.trust_remote_code)

@@ -31,7 +31,7 @@ DEFAULT_RATES = {
 }
 
 
-def _at_least(least: float, section: str, settings: object, *names: str) -> None:
+def require_at_least(least: float, section: str, settings: object, *names: str) -> None:
     """Raises unless each named setting is unset, or finite and at least ``least``."""
     for name in names:
         value = getattr(settings, name)
@@ -49,7 +49,7 @@ def _parse_bytes(key: str, size: str) -> int:
     raise UserError(f"{key}={size} is not a device's memory. Write it with a unit, as in 80GB or 24GiB.")
 
 
-def _one_of(key: str, value: str, *choices: str) -> None:
+def require_one_of(key: str, value: str, *choices: str) -> None:
     if value not in choices:
         raise UserError(f"{key}={value} is not one of {', '.join(choices)}.")
 
@@ -61,7 +61,7 @@ class ModelSettings:
     trust_remote_code: Annotated[bool, "Run the Python files that come with the model or the reference"] = False
 
     def __post_init__(self) -> None:
-        _one_of("model.implementation", self.implementation, "auto", "megatron", "transformers")
+        require_one_of("model.implementation", self.implementation, "auto", "megatron", "transformers")
 
 
 @dataclass
@@ -77,14 +77,14 @@ class LoraSettings:
     quantize: Annotated[str | None, "nf4 keeps the frozen matrices in 4 bits, which changes the model"] = None
 
     def __post_init__(self) -> None:
-        _at_least(1, "lora.", self, "rank")
-        _at_least(1e-30, "lora.", self, "alpha")
+        require_at_least(1, "lora.", self, "rank")
+        require_at_least(1e-30, "lora.", self, "alpha")
         if self.rank is None and (self.alpha or self.targets):
             raise UserError("lora.alpha and lora.targets describe an adapter. Set lora.rank as well.")
         if (self.rank or 0) > 4096 or self.targets == []:
             raise UserError("lora.rank may be at most 4096, and lora.targets must name a layer or be null.")
         if self.quantize is not None:
-            _one_of("lora.quantize", self.quantize, "nf4")
+            require_one_of("lora.quantize", self.quantize, "nf4")
             if self.rank is None:
                 raise UserError("lora.quantize freezes the weights that it quantises. Set lora.rank as well.")
 
@@ -115,10 +115,10 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         counts = ("global_batch_size", "micro_batch_tokens", "epochs", "max_steps", "keep_checkpoints")
-        _at_least(1, "train.", self, *counts, "recompute_layers", "patience", "sample_tokens")
-        _at_least(0, "train.", self, "seed", "validation_interval", "save_interval", "sample_prompts")
-        _one_of("train.best_metric", self.best_metric, *DIRECTIONS)
-        _one_of("train.precision", self.precision, "bf16", "fp32")
+        require_at_least(1, "train.", self, *counts, "recompute_layers", "patience", "sample_tokens")
+        require_at_least(0, "train.", self, "seed", "validation_interval", "save_interval", "sample_prompts")
+        require_one_of("train.best_metric", self.best_metric, *DIRECTIONS)
+        require_one_of("train.precision", self.precision, "bf16", "fp32")
         if self.seed >= 2**32:
             raise UserError(f"train.seed={self.seed} must be below 2**32.")
         if self.recompute_layers and self.recompute is False:
@@ -147,9 +147,9 @@ class OptimSettings:
     eps: Annotated[float, "AdamW's epsilon"] = 1e-8
 
     def __post_init__(self) -> None:
-        _at_least(0, "optim.", self, "lr", "warmup_ratio", "weight_decay", "clip_grad")
-        _at_least(1e-30, "optim.", self, "eps")
-        _one_of("optim.schedule", self.schedule, "cosine", "linear", "constant")
+        require_at_least(0, "optim.", self, "lr", "warmup_ratio", "weight_decay", "clip_grad")
+        require_at_least(1e-30, "optim.", self, "eps")
+        require_one_of("optim.schedule", self.schedule, "cosine", "linear", "constant")
         if self.warmup_ratio > 1:
             raise UserError(f"optim.warmup_ratio={self.warmup_ratio} is a share of the steps, so at most 1.")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
@@ -202,7 +202,7 @@ class ParallelSettings:
 
     def __post_init__(self) -> None:
         sizes = ("tensor", "pipeline", "virtual_pipeline", "context", "expert", "expert_tensor", "shard_group")
-        _at_least(1, "parallel.", self, *sizes)
+        require_at_least(1, "parallel.", self, *sizes)
         self.timeout_seconds = seconds("parallel.timeout", self.timeout)
         if self.timeout_seconds < 1:
             raise UserError(f"parallel.timeout={self.timeout} must be at least a second.")
@@ -251,7 +251,7 @@ class RateSettings:
     network_bandwidth: Annotated[float | None, "Its GB/s to other nodes, one way: 50 for a card of 400 Gb/s"] = None
 
     def __post_init__(self) -> None:
-        _at_least(1e-3, "device_rates.", self, *vars(self))
+        require_at_least(1e-3, "device_rates.", self, *vars(self))
 
 
 @dataclass
@@ -282,7 +282,7 @@ class Settings:
     mlflow: MlflowSettings = field(default_factory=MlflowSettings)
 
     def __post_init__(self) -> None:
-        _at_least(1, "", self, "devices")
+        require_at_least(1, "", self, "devices")
         self.device = self.device and self.device.lower()
         if self.device is not None and self.device not in DEVICE_MODELS:
             raise UserError(

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from nemo_mwpo.config.compose import read_settings
 from nemo_mwpo.config.overrides import parse_override, typed_settings
-from nemo_mwpo.config.settings import Settings
+from nemo_mwpo.config.settings import Settings, require_at_least, require_one_of
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.replies.generating.sampling import Sampling
 from nemo_mwpo.replies.rewards.ranking import PAIRINGS
@@ -42,12 +42,10 @@ class RoundsSettings:
     def check(self) -> None:
         if not self.prompts or bool(self.reward) == bool(self.reward_model):
             raise UserError("`rounds` needs rounds.prompts, and one of rounds.reward and rounds.reward_model.")
-        least = {"count": 1, "samples": 2, "held_out": _FEWEST_HELD_OUT, "max_new_tokens": 1, "batch_size": 1}
-        for name, minimum in least.items():
-            if (value := getattr(self, name)) is not None and value < minimum:
-                raise UserError(f"rounds.{name}={value} must be at least {minimum}.")
-        if self.pairs not in PAIRINGS:
-            raise UserError(f"rounds.pairs={self.pairs} is not one of {', '.join(PAIRINGS)}.")
+        require_at_least(1, PREFIX, self, "count", "max_new_tokens", "batch_size")
+        require_at_least(2, PREFIX, self, "samples")
+        require_at_least(_FEWEST_HELD_OUT, PREFIX, self, "held_out")
+        require_one_of("rounds.pairs", self.pairs, *PAIRINGS)
         self.sampling(0)
 
     def sampling(self, seed: int) -> Sampling:

@@ -127,8 +127,7 @@ def build_datasets(
         settings = replace(settings, train=_files(data_prefix, "train"), validation=validation)
         settings.chat_template_kwargs = as_written(settings.chat_template_kwargs)
         wrapped = NeMoTokenizer(tokenizer, cfg)
-        needs = replace(read_method(cfg.dpo).needs, accepts_unpaired=False)  # NeMo-Aligner's batches hold pairs.
-        sets = load_pairs(settings, cfg, wrapped, seq_length, needs)
+        sets = load_pairs(settings, cfg, wrapped, seq_length, read_method(cfg.dpo).needs)
         export_settings = _export_settings(cfg.data, wrapped, sets["train"])
         datasets = {split: PairDataset(pairs, cfg, tokenizer.eos_id, export_settings) for split, pairs in sets.items()}
         for pairs in sets.values():

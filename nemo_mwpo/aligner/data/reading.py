@@ -1,5 +1,7 @@
 """Reads pairs as the NeMo-Aligner trainer does. NeMo is imported only if the model needs one of its tokenizers."""
 
+from dataclasses import replace
+
 from omegaconf import DictConfig, OmegaConf
 
 from nemo_mwpo.aligner.nemo_setup import prepare_nemo_quietly
@@ -40,5 +42,6 @@ def load_pairs(
     """Reads and tokenises the training and validation sets, with NeMo-Aligner's rules for length and EOS."""
     eod = bool(model.data.get("append_eod"))
     nemo_chat = getattr(tokenizer, "has_nemo_chat", False)
+    needs = replace(needs, accepts_unpaired=False)  # NeMo-Aligner's batches hold pairs.
     # seq_length bounds the model's inputs, and a response's last token is only ever a label.
     return settings.load(tokenizer, seq_length + 1, needs, (eod, eod and nemo_chat))

@@ -97,7 +97,7 @@ class Encoder:
             raise Unusable(unusable.EQUAL_SIDES)
         if isinstance(pair, ChatPair):
             prompt = with_system_prompt(pair.prompt, self.rules.system_prompt)
-            texts = self.chat.render_pair(pair if prompt is pair.prompt else replace(pair, prompt=prompt))
+            texts = self.chat.render_pair(replace(pair, prompt=prompt))
         elif pair.prompt.strip():
             responses = (pair.chosen, pair.rejected)[: self.sides]
             texts = PairTexts(pair.prompt, [self._string_side(pair.prompt, response) for response in responses])

@@ -120,8 +120,8 @@ class LocalModel:
 
 
 def _devices(wanted: int | None, available: int | None) -> int:
-    if wanted is not None and not 1 <= wanted <= (available or wanted):
-        raise UserError(f"devices={wanted} must be at least 1, and at most the {available or 'cores'} of this machine.")
+    if wanted and available and wanted > available:
+        raise UserError(f"devices={wanted}, but this machine has {available}.")
     return wanted or available or 1
 
 

@@ -1,4 +1,4 @@
-"""One epoch of DPO by one contender, in this process. Only the reference's scoring and the steps are timed."""
+"""One epoch of DPO by one contender, in this process, with the seconds of each phase."""
 
 import copy
 import json
@@ -6,12 +6,15 @@ import os
 import runpy
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import psutil
 import torch
 
 from nemo_mwpo.backends import use_backend
@@ -23,7 +26,10 @@ from nemo_mwpo.runs.folder import RunFolder
 BETA, LR, RANK = 0.1, 5e-7, 16
 STOCK_SCRIPT = Path(__file__).parents[1] / "tests/aligner/user/train.py"
 Outcome = tuple[list[float], float | None]  # each step's loss, and the mean chosen log-probability
-seconds = 0.0
+IMPORTS, INPUTS, LOADING, DRY_RUN = "Imports", "Data and plan", "Loading", "Dry run"
+SCORING, STEPS, CHECKPOINT, EXPORT = "Reference", "Steps", "Checkpoint", "Export"
+PHASES = (IMPORTS, INPUTS, LOADING, DRY_RUN, SCORING, STEPS, CHECKPOINT, EXPORT)
+seconds: dict[str, float] = defaultdict(float)
 
 
 @dataclass
@@ -40,16 +46,22 @@ class Task:
         return [json.loads(line) for line in Path(self.data).read_text().splitlines()]
 
 
-def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        global seconds
-        started = time.perf_counter()
-        result = function(*args, **kwargs)
-        torch.ones(1, device=use_backend().device).item()  # waits for the device
-        seconds += time.perf_counter() - started
-        return result
+@contextmanager
+def timed(phase: str) -> Iterator[None]:
+    """Adds the time of a block or a function to ``phase``, without that of the phases within it."""
+    started, counted = time.perf_counter(), sum(seconds.values())
+    yield
+    torch.ones(1, device=use_backend().device).item()  # waits for the device
+    seconds[phase] += time.perf_counter() - started - (sum(seconds.values()) - counted)
 
-    return call
+
+def time_calls(phase: str, owner: object, *functions: str) -> None:
+    for name in functions:
+        setattr(owner, name, timed(phase)(getattr(owner, name)))
+
+
+def end_imports() -> None:
+    seconds[IMPORTS] = time.time() - psutil.Process().create_time()
 
 
 def our_outcome() -> Outcome:
@@ -62,10 +74,18 @@ def train(task: Task, *overrides: str) -> Outcome:
     from nemo_mwpo.engine.megatron_setup import set_up_megatron
 
     set_up_megatron()
-    from nemo_mwpo.engine import loop
-    from nemo_mwpo.engine.policy import Policy
+    from nemo_mwpo.engine import job, loop, run
+    from nemo_mwpo.engine.training import learner
 
-    Policy.score, loop.take_step = timed(Policy.score), timed(loop.take_step)
+    end_imports()
+    time_calls(INPUTS, run, "start_job")
+    time_calls(LOADING, job, "check_weights")
+    time_calls(LOADING, learner, "Policy", "make_optimizer")
+    time_calls(DRY_RUN, loop, "dry_run")
+    time_calls(SCORING, loop, "score_reference")
+    time_calls(STEPS, loop, "take_step")
+    time_calls(CHECKPOINT, loop.Saver, "save", "wait")
+    time_calls(EXPORT, loop, "export_last_step")
     settings = [f"train.global_batch_size={task.batch}", f"train.precision={task.precision}", f"optim.lr={LR}"]
     settings.append("train.sample_prompts=0")
     nemo_mwpo(["train", f"model.name={task.model}", f"data.train={task.data}", "output_dir=run", *settings, *overrides])
@@ -80,6 +100,7 @@ def train_lora(task: Task) -> Outcome:
     return train(task, f"lora.rank={RANK}")
 
 
+@timed(DRY_RUN)
 def warm_up(model: Any, task: Task, pairs: list[list[list[int]]]) -> None:
     """Runs the longest micro-batch forward and backward, as `train` does before its first step."""
     longest = max((prompt + side for prompt, *sides in pairs for side in sides), key=len)
@@ -93,6 +114,8 @@ def trl(task: Task, weights: torch.dtype = torch.float32, adapter: object = None
     from datasets import Dataset
     from transformers import AutoModelForCausalLM
     from trl import DPOConfig, DPOTrainer
+
+    end_imports()
 
     class Verbatim(DPOTrainer):
         def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,11 +141,13 @@ def trl(task: Task, weights: torch.dtype = torch.float32, adapter: object = None
         **options,
     )
     # With an adapter, its reference is the same model without it.
-    models = [AutoModelForCausalLM.from_pretrained(task.model, dtype=weights) for _ in range(1 if adapter else 2)]
-    data = Dataset.from_list(rows)
-    trainer = Verbatim(*models, args=config, train_dataset=data, processing_class=tokenizer, peft_config=adapter)
+    with timed(LOADING):
+        models = [AutoModelForCausalLM.from_pretrained(task.model, dtype=weights) for _ in range(1 if adapter else 2)]
+        data = Dataset.from_list(rows)
+        trainer = Verbatim(*models, args=config, train_dataset=data, processing_class=tokenizer, peft_config=adapter)
     warm_up(trainer.model, task, [list(row.values()) for row in rows])
-    timed(trainer.train)()
+    with timed(STEPS):
+        trainer.train()
     steps = [line for line in trainer.state.log_history if "loss" in line]
     return [line["loss"] for line in steps], mean(line["logps/chosen"] for line in steps)
 
@@ -150,10 +175,12 @@ def plain(task: Task) -> Outcome:
     """Each sequence on its own if the micro-batch is one pair, and so with no padding; else padded together."""
     from transformers import AutoModelForCausalLM
 
+    end_imports()
     tokenizer = NativeModel(task.model).tokenizer()
     dtype = torch.bfloat16 if task.precision == "bf16" else torch.float32
-    policy = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype).to(task.device)
-    reference, optimizer = copy.deepcopy(policy), torch.optim.AdamW(policy.parameters(), LR, fused=True)
+    with timed(LOADING):
+        policy = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype).to(task.device)
+        reference, optimizer = copy.deepcopy(policy), torch.optim.AdamW(policy.parameters(), LR, fused=True)
     pairs = [tokens(tokenizer, row) for row in task.rows()]
 
     def sums(model: Any, sequences: list[tuple[list[int], list[int]]]) -> torch.Tensor:
@@ -167,7 +194,7 @@ def plain(task: Task) -> Outcome:
             [entropy(logits[n, a - 1 : b - 1].float(), ids[n, a:b], reduction="sum") for n, a, b in places]
         )
 
-    @timed
+    @timed(STEPS)
     def step(batch: list[list[list[int]]]) -> list[float]:
         totals = torch.zeros(2, device=task.device)
         for start in range(0, len(batch), task.micro_batch):
@@ -219,8 +246,9 @@ def aligner(task: Task) -> Outcome:
     from nemo_mwpo.aligner.batch_builder import BatchBuilder
     from nemo_mwpo.aligner.trainer import PreferenceTrainer
 
-    BatchBuilder.store_reference = timed(BatchBuilder.store_reference)
-    PreferenceTrainer.train_single_step = timed(PreferenceTrainer.train_single_step)
+    end_imports()
+    time_calls(SCORING, BatchBuilder, "store_reference")
+    time_calls(STEPS, PreferenceTrainer, "train_single_step")
     nemo_mwpo(["aligner", "--script", str(STOCK_SCRIPT), *aligner_arguments(task)])
     return our_outcome()
 
@@ -233,8 +261,9 @@ def stock_fused(task: Task) -> Outcome:
     from nemo_aligner.algorithms.dpo import DPOTrainer
     from nemo_aligner.models.nlp.gpt.megatron_gpt_dpo_model import MegatronGPTDPOModel as Model
 
-    Model.get_ref_policy_logprobs = timed(Model.get_ref_policy_logprobs)
-    DPOTrainer.train_single_step = timed(DPOTrainer.train_single_step)
+    end_imports()
+    time_calls(SCORING, Model, "get_ref_policy_logprobs")
+    time_calls(STEPS, DPOTrainer, "train_single_step")
     sys.argv = [str(STOCK_SCRIPT), *aligner_arguments(task)]
     runpy.run_path(str(STOCK_SCRIPT), run_name="__main__")
     return [json.loads(line)["loss"] for line in Path("host_metrics.jsonl").read_text().splitlines()], None
@@ -255,5 +284,5 @@ if __name__ == "__main__":
     losses, chosen_logp = globals()[sys.argv[1]](Task(**json.loads(sys.argv[2])))
     memory = use_backend().peak_memory() * int(os.environ.get("WORLD_SIZE", 1))
     if is_first_rank():
-        result = {"seconds": seconds, "peak_memory": memory, "losses": losses, "chosen_logp": chosen_logp}
+        result = {"phases": seconds, "peak_memory": memory, "losses": losses, "chosen_logp": chosen_logp}
         Path("result.json").write_text(json.dumps(result))

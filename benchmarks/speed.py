@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from contenders import Task
+from contenders import PHASES, SCORING, STEPS, Task
 
 from nemo_mwpo.backends import use_backend
 from nemo_mwpo.data.batches.packing import build_pack
@@ -47,11 +47,16 @@ PACKED = ("train", "train_grouped", "train_ranks", "train_other", "train_lora")
 @dataclass
 class Result:
     micro_batch: int
-    seconds: float
+    phases: dict[str, float]
     process_seconds: float
     peak_memory: int
     losses: list[float]
     chosen_logp: float | None
+
+    @property
+    def seconds(self) -> float:
+        """The timed part: the reference's scoring and the steps."""
+        return self.phases.get(SCORING, 0) + self.phases[STEPS]
 
 
 def main() -> None:
@@ -59,6 +64,7 @@ def main() -> None:
     parser.add_argument("data", help="preference data, in any format that `train` reads")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--skip", type=int, default=0, help="leave out this many pairs at the start")
     parser.add_argument("--batch", type=int, default=8, help="pairs a step")
     parser.add_argument("--precision", choices=["bf16", "fp32"], help="by default, the faster on this device")
     parser.add_argument("--micro-batches", type=int, nargs="+", help="the sizes to try for each contender")
@@ -93,7 +99,7 @@ def main() -> None:
         task = Task(
             options.model, f"{folder}/pairs.jsonl", f"{folder}/model.nemo", options.batch, precision, device.type
         )
-        work = write_pairs(options.data, options.pairs, options.system_tokens, task)
+        work = write_pairs(options.data, options.skip + np.arange(options.pairs), options.system_tokens, task)
         if any(CONTENDERS[name][0] == "aligner" for name in names):
             convert(options.model, Path(task.nemo))
         commands = {name: command_of(name, options) for name in names}
@@ -106,6 +112,7 @@ def main() -> None:
         for name in list(results) * (options.repeats - 1):  # in turn, so that a noisy minute is not all one contender's
             results[name] += filter(None, [run(commands[name], name, task, results[name][0].micro_batch)])
     print_table(results, options.pairs, work / rates[precision])
+    print_phases(results)
     check_agreement(results, 1e-4 if precision == "fp32" else 1e-2)
     if failed := [name for name in names if name not in results]:
         sys.exit(f"These do not run here: {', '.join(failed)}. Leave them out with --only.")
@@ -144,16 +151,16 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 * count / min(seconds)
 
 
-def write_pairs(data: str, count: int, system_tokens: int, task: Task) -> float:
-    """The first pairs, as text with the template applied. Returns the operations of the weight matmuls they need."""
+def write_pairs(data: str, numbers: np.ndarray, system_tokens: int, task: Task) -> float:
+    """Writes those pairs as text with the template applied. Returns the operations of the weight matmuls they need."""
     model = NativeModel(task.model)
     tokenizer = HuggingFaceTokenizer(model.tokenizer())
     pairs = prepare(data, tokenizer, TokenRules(model.architecture.positions))
-    if len(pairs) < count:
+    if len(pairs) <= numbers[-1]:
         sys.exit(f"{data} has only {len(pairs)} usable pairs.")
     words = np.concatenate([pairs[number].chosen[:-1] for number in range(min(len(pairs), system_tokens + 1))])
     system = np.resize(words, system_tokens)
-    examples = [replace(x, prompt=np.r_[system, x.prompt]) for x in pairs.examples(np.arange(count))]
+    examples = [replace(x, prompt=np.r_[system, x.prompt]) for x in pairs.examples(numbers)]
     with Path(task.data).open("w") as file:
         for pair in examples:
             sides = {"prompt": pair.prompt, "chosen_response": pair.chosen, "rejected_response": pair.rejected}
@@ -202,6 +209,17 @@ def print_table(results: dict[str, list[Result]], pairs: int, least_seconds: flo
             f"{median(name, 'process_seconds'):.0f} s",
         ]
         print(f"| {' | '.join(cells)} |")
+
+
+def print_phases(results: dict[str, list[Result]]) -> None:
+    """Prints the median seconds of each phase. "Other" is the rest of the process, with its exit."""
+    print(f"\n| Seconds | {' | '.join(PHASES)} | Other |")
+    print("|---" * (len(PHASES) + 2) + "|")
+    for name, runs in results.items():
+        columns = [[run.phases.get(phase, 0) for run in runs] for phase in PHASES]
+        columns.append([run.process_seconds - sum(run.phases.values()) for run in runs])
+        cells = [f"{statistics.median(column):.1f}" if any(column) else "" for column in columns]
+        print(f"| {CONTENDERS[name][1]} | {' | '.join(cells)} |")
 
 
 def check_agreement(results: dict[str, list[Result]], tolerance: float) -> None:

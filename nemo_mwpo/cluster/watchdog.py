@@ -135,9 +135,11 @@ class Watchdog:
         # The ranks' alarms go off one after another, and the first is enough.
         is_fresh = self._answered == 0 or self._unchanged_for("asked", self._answered) >= _NAME_AFTER * self.timeout
         if (self._is_due("name", progress, _NAME_AFTER) or has_alarm) and is_fresh:
-            finding = _describe(self._ask())
-            self._store.set("finding", finding)
-            warn(f"warning: A rank has made no progress for {_NAME_AFTER * self.timeout:g} seconds. {finding}")
+            reports, limit = self._ask(), _NAME_AFTER * self.timeout
+            if not _has_recovered(reports, limit / 2):
+                finding = _describe(reports)
+                self._store.set("finding", finding)
+                warn(f"warning: A rank has made no progress for {limit:g} seconds. {finding}")
         if self._is_due("end", progress, _END_AFTER) and self._ends_stuck:
             reports = self._ask()
             if not _waits_for_another_job(reports) and self._store.add("progress", 0) == progress:
@@ -174,6 +176,13 @@ class Watchdog:
                     complain(verdict if node == "0" else verdict.partition("\n")[0])
             time.sleep(2 * self._beat_seconds)  # so that all have heard of it before the store goes
             os._exit(1)
+
+
+def _has_recovered(reports: dict[int, Report | None], seconds: float) -> bool:
+    """Returns whether an alarm is out of date: some ranks have progressed within ``seconds``, and the rest may wait."""
+    answers = list(filter(None, reports.values()))
+    idle = [found for found in answers if found.idle_seconds >= seconds]
+    return len(idle) < len(answers) == len(reports) and all(found.awaited not in _ALARMING for found in idle)
 
 
 def _waits_for_another_job(reports: dict[int, Report | None]) -> bool:

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
+from nemo_mwpo.cluster.activity import Report
+from nemo_mwpo.cluster.watchdog import _has_recovered
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.console import Progress
 from tests.support import jobs
@@ -87,6 +89,15 @@ def test_a_rank_that_holds_the_gil_shows_its_own_stack(tmp_path):
 
 def test_slow_work_is_left_alone(tmp_path):
     assert "warning" not in run(tmp_path, idle, load, run_a_long_pass).succeeded().output
+
+
+def test_ranks_that_have_moved_on_since_the_alarm_are_not_named():
+    working, stuck = Report(None, 0, ""), Report(None, 9, "")
+    patient, about_to_time_out = Report("untimed collective", 9, ""), Report("timed collective", 9, "")
+    assert _has_recovered({0: patient, 1: working, 2: working}, 5)
+    for other in (stuck, about_to_time_out, None):
+        assert not _has_recovered({0: other, 1: working}, 5)
+    assert not _has_recovered({0: patient, 1: patient}, 5)
 
 
 def test_a_job_waits_for_a_cache_that_another_job_builds(tmp_path):

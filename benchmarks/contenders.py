@@ -22,6 +22,7 @@ from nemo_mwpo.cli import main as nemo_mwpo
 from nemo_mwpo.console import is_first_rank
 from nemo_mwpo.models.native.model import NativeModel
 from nemo_mwpo.runs.folder import RunFolder
+from nemo_mwpo.startup import prepare_process
 
 BETA, LR, RANK = 0.1, 5e-7, 16
 STOCK_SCRIPT = Path(__file__).parents[1] / "tests/aligner/user/train.py"
@@ -102,7 +103,9 @@ def train_lora(task: Task) -> Outcome:
 
 @timed(DRY_RUN)
 def warm_up(model: Any, task: Task, pairs: list[list[list[int]]]) -> None:
-    """Runs the longest micro-batch forward and backward, as `train` does before its first step."""
+    """Runs the longest micro-batch forward and backward, as `train` does on an accelerator."""
+    if task.device == "cpu":
+        return
     longest = max((prompt + side for prompt, *sides in pairs for side in sides), key=len)
     ids = torch.tensor([longest] * 2 * task.micro_batch, device=model.device)
     with torch.autocast(task.device, torch.bfloat16, task.precision == "bf16"):
@@ -281,6 +284,8 @@ def stock(task: Task) -> Outcome:
 if __name__ == "__main__":
     if sys.argv[1].startswith(("trl", "plain")):
         use_backend()  # The peers get its settings too: on a GPU, they are far slower with cuDNN's attention.
+    elif sys.argv[1].startswith(("train", "aligner")):
+        prepare_process()  # A command does this first, before any tensor is allocated.
     losses, chosen_logp = globals()[sys.argv[1]](Task(**json.loads(sys.argv[2])))
     memory = use_backend().peak_memory() * int(os.environ.get("WORLD_SIZE", 1))
     if is_first_rank():

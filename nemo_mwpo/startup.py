@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 def prepare_process() -> None:
@@ -16,6 +17,9 @@ def prepare_process() -> None:
     warnings.filterwarnings("ignore", "The pynvml package is deprecated")
     # A device's extension that cannot load would break `import torch`. A backend imports its own, and says why not.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    # Huge pages for large tensors in host memory: filling new ones, and exiting, then take far fewer page faults.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # torch warns if the kernel has none.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a cluster whose locale is ASCII
 
@@ -31,5 +35,11 @@ def gc_frozen() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
-        atexit.register(gc.unfreeze)  # or Triton would list its frozen objects as leaks
+        atexit.register(_unfreeze_for_triton)
         gc.enable()
+
+
+def _unfreeze_for_triton() -> None:
+    """Keeps Triton from listing its frozen objects as leaks. Collecting them all adds over a second to the exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

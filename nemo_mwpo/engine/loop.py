@@ -15,7 +15,7 @@ from nemo_mwpo.engine.job import Job
 from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.scored_set import ScoredSet, stored_scores
 from nemo_mwpo.engine.training.disk import check_disk
-from nemo_mwpo.engine.training.dry_run import dry_run
+from nemo_mwpo.engine.training.dry_run import dry_run, needs_dry_run
 from nemo_mwpo.engine.training.learner import Learner
 from nemo_mwpo.engine.training.reference import Reference, make_reference, score_reference
 from nemo_mwpo.engine.training.resume import RunState, few_steps_notice, find_run_state
@@ -68,12 +68,13 @@ def _prepare_and_train(job: Job, state: RunState) -> Checkpoint:
     reference = make_reference(inputs.reference, inputs.method)
     validation = Validation(settings.train, inputs, world, records, state.history, state.steps, held_out, reference)
     learner = Learner(settings, inputs, world, reference, state.checkpoint)
-    dry_run(learner.optimizer, data, state.step)
+    if needs_dry_run(job):
+        dry_run(learner.optimizer, data, state.step)
 
     score = partial(stored_scores, settings, world, job.must_stop, reuse=learner.reuse_or_unload)
     score_reference(inputs.reference, score, data, held_out, state.step)
     validation.score_starting_model(score)
-    optimizer = learner.optimizer  # This loads the policy again, if it had to make room for another model.
+    optimizer = learner.optimizer  # This loads the policy, unless it is in memory from the work above.
 
     with world.fail_together():
         run = LoggedRun(records.folder, state.id, state.step, records.config)

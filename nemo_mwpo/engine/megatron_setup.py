@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.errors import UserError
+from nemo_mwpo.patches.megatron.imports import light_imports
 from nemo_mwpo.patches.megatron.optimizer import use_torchs_optimizer
 from nemo_mwpo.patches.megatron.warnings import import_quietly
 from nemo_mwpo.patches.megatron.weight_gradients import enable_gradient_accumulation_fusion
@@ -44,7 +45,8 @@ def set_up_megatron() -> None:
     # Older releases hold the GIL while they write.
     say_if_older("safetensors", "0.8", "each checkpoint stops training and takes a second copy in host memory")
     try:
-        import_quietly(MODULES)
+        with light_imports():
+            import_quietly(MODULES)
     except ModuleNotFoundError as error:
         if error.name != "triton":  # It comes with the CUDA builds of torch only.
             raise

@@ -14,8 +14,10 @@ def force_paths(bucket_size=BUCKET_SIZE):
     from nemo_mwpo.engine.megatron_setup import set_up_megatron
 
     set_up_megatron()
+    from nemo_mwpo.engine import loop
     from nemo_mwpo.engine.optimizer import distributed as optimizer
 
+    loop.needs_dry_run = lambda job: True
     optimizer.DistributedDataParallelConfig = partial(optimizer.DistributedDataParallelConfig, bucket_size=bucket_size)
     CPU.row_multiple = CUDA.row_multiple  # An idle rank's pack then has a single token, so most experts get none.
     CPU.attention_kernel = lambda *unused: attend_in_blocks  # As a fused kernel, it gets copies of shared keys.

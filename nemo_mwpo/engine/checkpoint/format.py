@@ -1,6 +1,6 @@
 """Reads and writes checkpoints. One is written atomically, and can be read at any layout.
 
-``checkpoints/step-N/`` holds ``state.json`` and one safetensors file from each rank, with the float32 weights and
+``checkpoints/step-N/`` holds ``state.json`` and a few safetensors files from each rank, with the float32 weights and
 Adam moments of the slices that it updates. No rank gathers another's, and nothing is pickled.
 """
 
@@ -8,8 +8,10 @@ import functools
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TypedDict
 
@@ -33,6 +35,8 @@ from nemo_mwpo.runs.shared_folder import shared_folder, writing_together
 from nemo_mwpo.scoring.metrics import Metrics
 
 FORMAT = 1
+# One thread cannot fill the page cache as fast as a disk empties it, so a rank writes several files at once.
+_MAX_FILES_PER_RANK, _MIN_FILE_BYTES = 4, 1 << 28
 _WHOLE_SHARD = slice(0, 2**62)
 
 
@@ -223,18 +227,21 @@ def write_checkpoint(
     ``has_read`` is called once the tensors may change again. A failure on any rank is raised on all.
     """
     target = folder / checkpoint_at(state["step"])
-    name = f"rank-{world.rank:05}.safetensors"
+    files = _split_into_files(tensors, world.rank)
     with writing_together(target, world):
         if world.rank == 0:
             remove_partials(folder)  # They are from killed jobs, since this one holds the run's lock.
     with shared_folder(target, world) as partial:
-        with writing_together(target, world):
-            save_tensors(tensors, partial / name)
+        paths = [partial / name for name in files]
+        with writing_together(target, world), ThreadPoolExecutor(len(files), "checkpoint") as pool:
+            list(pool.map(save_tensors, files.values(), paths))
             has_read()
-            sync(partial / name)
-            size = (partial / name).stat().st_size
+            list(pool.map(sync, paths))
+            written = [
+                (path.name, path.stat().st_size, {key: spans[key] for key in files[path.name]}) for path in paths
+            ]
         # Each rank says what it wrote, since the first rank's listing of the folder may be out of date.
-        for file, file_size, file_spans in world.gather((name, size, spans)):
+        for file, file_size, file_spans in chain.from_iterable(world.gather(written)):
             state["files"][file] = file_size
             for key, span in file_spans.items():
                 state["pieces"].setdefault(key, []).append((file, *span))
@@ -248,6 +255,19 @@ def write_checkpoint(
         if world.rank == 0:
             _prune(folder, state["step"], keep, spared)
     return world.on_rank_zero(lambda: Checkpoint(target, state))
+
+
+def _split_into_files(tensors: Mapping[str, Tensor], rank: int) -> dict[str, dict[str, Tensor]]:
+    """Returns the tensors of each of a rank's files, which are about equally large. There is at least one."""
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    count = min(_MAX_FILES_PER_RANK, max(1, total // _MIN_FILE_BYTES))
+    names = [f"rank-{rank:05}{f'-{number}' if number else ''}.safetensors" for number in range(count)]
+    files: dict[str, dict[str, Tensor]] = {names[0]: {}}
+    offset = 0
+    for key, tensor in tensors.items():
+        files.setdefault(names[offset * count // (total + 1)], {})[key] = tensor
+        offset += tensor.nbytes
+    return files
 
 
 def _prune(folder: Path, newest: int, keep: int, spared: Collection[int]) -> None:

@@ -17,7 +17,7 @@ from nemo_mwpo.models.sizes import ModelSize
 
 _MAX_HALVINGS = 4  # of the backend's usual micro-batch size
 # A micro-batch above the usual size must save this fraction of the time with each doubling.
-_MIN_GAIN_PER_DOUBLING = 0.02
+_MIN_GAIN_PER_DOUBLING = 0.03
 # Where a simple layout fits, another must save this fraction of the time, since the estimates are no closer.
 _MIN_GAIN_OVER_SIMPLE = 0.1
 # What takes more memory only to gain speed may fill only this fraction of it, in case the estimate is wrong. That is

@@ -9,6 +9,7 @@ from nemo_mwpo.backends import current_backend
 from nemo_mwpo.data.batches.micro_batches import fill
 from nemo_mwpo.data.batches.order import heaviest
 from nemo_mwpo.data.tokens.pairs import Example
+from nemo_mwpo.engine.job import Job
 from nemo_mwpo.engine.layout.checks import SAVE_MEMORY
 from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.parallel.groups import score_groups
@@ -16,6 +17,18 @@ from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.engine.scored_set import ScoredSet
 from nemo_mwpo.runs.stopping import dry_run_guard
 from nemo_mwpo.scoring.sums import all_reduce
+
+_SAFE_FILL = 0.5  # of the memory. A native model's estimate has been at most 10% too low.
+
+
+def needs_dry_run(job: Job) -> bool:
+    """Returns False for a job on the CPU that is certain to fit, where one micro-batch takes seconds.
+
+    On an accelerator it costs little, and also opens the communicators and checks the kernels.
+    """
+    layout, machine = job.layout, job.layout.setup.machine
+    is_known = layout.model.has_exact_activations and job.settings.device_bytes is None
+    return not (machine.profile.is_host and is_known and layout.memory.total <= _SAFE_FILL * machine.memory)
 
 
 def dry_run(optimizer: Optimizer, data: ScoredSet, step: int) -> None:

@@ -88,6 +88,11 @@ class ModelFiles:
         return (self.folder / name).read_bytes() if self._has(name) else None
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Returns the tokenizer, which all callers share: loading a large vocabulary takes a second."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> "PreTrainedTokenizerBase":
         return load_tokenizer(self.tokenizer_files(), self.trust_remote_code)
 
     @cached_property

@@ -16,9 +16,11 @@ from torch import Tensor
 from nemo_mwpo.backends.kernels.blocked_attention import BlockedAttention
 from nemo_mwpo.backends.kernels.elementwise import RMSNorm
 from nemo_mwpo.backends.kernels.gathered_attention import Kernel, attend_by_segment, attend_to_copies
+from nemo_mwpo.backends.kernels.grouped_matmul import GroupedKernel
 from nemo_mwpo.backends.kernels.recurrence.chunked_scan import chunked_scan
 from nemo_mwpo.backends.kernels.recurrence.scan import ScanInputs, ScanKernel
 from nemo_mwpo.backends.kernels.segments import Segments
+from nemo_mwpo.backends.kernels.upload import upload
 from nemo_mwpo.backends.rates import DeviceRates, accelerator_rates
 from nemo_mwpo.backends.stopwatch import Event, HostEvent
 from nemo_mwpo.errors import UserError
@@ -152,9 +154,9 @@ class Backend(ABC):
         else:
             total.add_(left @ right)
 
-    def uses_grouped_matmul(self, weight: Tensor, experts: int) -> bool:
-        """Returns whether `GroupedMatmul` works and beats a loop, for ``experts`` weights like ``weight``."""
-        return False
+    def grouped_kernel(self, weight: Tensor, experts: int) -> GroupedKernel | None:
+        """Returns a grouped matmul for ``experts`` weights like ``weight``, if one works and beats a loop."""
+        return None
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Applies RMSNorm with a ``[size]`` weight to ``[..., size]`` hidden states."""
@@ -273,6 +275,9 @@ class Accelerator(Backend):
 
     def attach(self, local_rank: int) -> None:
         self.api.set_device(local_rank % self.device_count())
+
+    def put(self, values: object) -> Tensor:
+        return upload(values, self.device)
 
     def single_device_environment(self) -> dict[str, str]:
         visible, index = os.environ.get(self.visibility), self.device.index

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from nemo_mwpo.backends.base import Accelerator
-from nemo_mwpo.backends.cuda_flash import flash_attention
+from nemo_mwpo.backends.cuda_flash import BLACKWELL, HOPPER, FlashVersions, flash_attention
 from nemo_mwpo.backends.cuda_scan import fla_scan
-from nemo_mwpo.backends.kernels import grouped_matmul
 from nemo_mwpo.backends.kernels.attention_check import TEST_SEGMENTS, AttentionSpec, matches_blocked
 from nemo_mwpo.backends.kernels.fusion import compiles_on, start_compiling
 from nemo_mwpo.backends.kernels.gathered_attention import Kernel
+from nemo_mwpo.backends.kernels.grouped_matmul import GroupedKernel, matches_loop, suits_grouping, zeroing_empty_groups
 from nemo_mwpo.backends.kernels.recurrence.scan import ScanInputs, ScanKernel
 from nemo_mwpo.backends.kernels.recurrence.scan_check import ScanSpec, matches_chunked
 from nemo_mwpo.backends.kernels.segments import Segments
 from nemo_mwpo.backends.kernels.self_check import agree, passes_check
-from nemo_mwpo.backends.kernels.upload import upload
 
 if TYPE_CHECKING:
     from nemo_mwpo.backends.cuda_flex import FlexAttention
@@ -66,19 +65,14 @@ class CUDA(Accelerator):
             "Leave it unset and give parallel.shard_weights=true, or set it to 8."
         )
 
-    def put(self, values: object) -> Tensor:
-        return upload(values, self.device)
-
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if left.dtype != total.dtype and _IS_RECENT and _adds_in_place(total.device):
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
         else:
             super().add_matmul(total, left, right)
 
-    def uses_grouped_matmul(self, weight: Tensor, experts: int) -> bool:
-        is_aligned = all(size % 8 == 0 for size in weight.shape)
-        is_supported = weight.dtype == torch.bfloat16 and is_aligned and experts < 1024
-        return is_supported and _has_grouped_matmul(weight.device)
+    def grouped_kernel(self, weight: Tensor, experts: int) -> GroupedKernel | None:
+        return _grouped_kernel(weight.device) if _IS_RECENT and suits_grouping(weight, experts) else None
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         if _FUSES_NORMS and hidden.dtype == weight.dtype:
@@ -91,7 +85,8 @@ class CUDA(Accelerator):
         """Prefers flash attention, and then ``flex_attention``."""
         spec = AttentionSpec.of(query, key, value, segments, sinks)
         suits_flash = not segments.cap and value.size(2) <= key.size(2) and (sinks is None or _FUSES_SINKS)
-        if suits_flash and _has_flash(query.dtype, query.size(2), segments.dropout) and _flash_is_right(spec):
+        has_flash = suits_flash and _has_flash(query.dtype, query.size(2), segments.dropout)
+        if has_flash and _flash_versions(spec.device).choose(spec, has_dropout=bool(segments.dropout)):
             return flash_attention
         if not segments.dropout:
             flex = _flex(spec)
@@ -130,13 +125,14 @@ def _adds_in_place(device: torch.device) -> bool:
 
 
 @functools.cache
-def _has_grouped_matmul(device: torch.device) -> bool:
-    """Returns whether the GPU is a Hopper on which the grouped matmul passes its check.
-
-    Before Hopper torch only loops. On Blackwell it gives a gradient to an expert with no tokens (pytorch#172439).
-    """
-    has_kernel = _IS_RECENT and torch.cuda.get_device_capability(device)[0] == 9
-    return has_kernel and passes_check("experts", lambda: grouped_matmul.matches_loop(device))
+def _grouped_kernel(device: torch.device) -> GroupedKernel | None:
+    """Returns torch's grouped matmul if it passes its check. On GPUs other than these two kinds, torch only loops."""
+    kernels: dict[int, GroupedKernel] = {
+        HOPPER: torch._grouped_mm,
+        BLACKWELL: zeroing_empty_groups(torch._grouped_mm),  # pytorch#172439
+    }
+    kernel = kernels.get(torch.cuda.get_device_capability(device)[0])
+    return kernel if kernel and passes_check("experts", lambda: matches_loop(kernel, device)) else None
 
 
 @functools.cache
@@ -150,11 +146,8 @@ def _has_flash(dtype: torch.dtype, head_size: int, dropout: float) -> bool:
 
 
 @functools.cache
-def _flash_is_right(spec: AttentionSpec) -> bool:
-    def check() -> bool:
-        return all(matches_blocked(flash_attention, spec, segments) for segments in TEST_SEGMENTS)
-
-    return passes_check("flash attention", check)
+def _flash_versions(device: torch.device) -> FlashVersions:
+    return FlashVersions(torch.cuda.get_device_capability(device)[0], flash_attention)
 
 
 @functools.cache

@@ -2,15 +2,77 @@
 
 import functools
 import itertools
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nemo_mwpo.backends.kernels.attention_check import TEST_SEGMENTS, AttentionSpec, matches_blocked
+from nemo_mwpo.backends.kernels.gathered_attention import Kernel
 from nemo_mwpo.backends.kernels.segments import Segments
+from nemo_mwpo.backends.kernels.self_check import passes_check
 from nemo_mwpo.backends.kernels.upload import upload
 
+HOPPER, BLACKWELL = 9, 10  # major compute capabilities
+_BUILT_IN = "FA2"
+# The later versions that torch can put behind its operator, the fastest first, and the module that each one needs
+_LATER_VERSIONS = {HOPPER: ("FA3", "FA4"), BLACKWELL: ("FA4",)}
+_MODULES = {"FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
 _aten = torch.ops.aten
+
+
+class FlashVersions:
+    """Chooses the newest installed version of FlashAttention that passes its checks.
+
+    One version serves the whole process, so one that fails for any kind of attention is left for good.
+    """
+
+    def __init__(self, capability: int, kernel: Kernel) -> None:
+        later = _LATER_VERSIONS.get(capability, ()) if torch.__version__ >= "2.13" else ()
+        self._versions = [*(version for version in later if _is_installed(_MODULES[version])), _BUILT_IN]
+        self._kernel = kernel
+        self._active = _BUILT_IN
+        self._is_right: dict[tuple[str, AttentionSpec], bool] = {}
+
+    def choose(self, spec: AttentionSpec, has_dropout: bool) -> bool:
+        """Activates a version that computes ``spec`` rightly, and returns whether there is one."""
+        if has_dropout:  # The later versions have none.
+            self._versions = [_BUILT_IN]
+        while not self._passes(self._versions[0], spec):
+            if len(self._versions) == 1:
+                return False
+            del self._versions[0]
+        self._activate(self._versions[0])
+        return True
+
+    def _passes(self, version: str, spec: AttentionSpec) -> bool:
+        def check() -> bool:
+            self._activate(version)
+            return all(matches_blocked(self._kernel, spec, segments) for segments in TEST_SEGMENTS)
+
+        if (version, spec) not in self._is_right:
+            what = "flash attention" if version == _BUILT_IN else f"flash attention ({version})"
+            self._is_right[version, spec] = passes_check(what, check)
+        return self._is_right[version, spec]
+
+    def _activate(self, version: str) -> None:
+        if version == self._active:
+            return
+        if self._active != _BUILT_IN:
+            torch.nn.attention.restore_flash_attention_impl()
+            self._active = _BUILT_IN
+        if version != _BUILT_IN:
+            torch.nn.attention.activate_flash_attention_impl(version)
+            self._active = version
+
+
+def _is_installed(module: str) -> bool:
+    """Looks for a module without importing its package, which may have been built for another torch."""
+    package, _, submodule = module.partition(".")
+    found = find_spec(package)
+    return bool(found and (not submodule or PathFinder.find_spec(submodule, found.submodule_search_locations or [])))
 
 
 def flash_attention(

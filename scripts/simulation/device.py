@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -63,7 +64,9 @@ def install(recorder: Recorder, devices: int, memory: int) -> None:
     """Makes the simulated device this process's backend."""
     backends._current = SimulatedCUDA(recorder, devices, memory)
     # A kernel's self-check would compare values.
-    cuda._adds_in_place = cuda._has_grouped_matmul = cuda._flash_is_right = lambda *unused: True
+    cuda._adds_in_place = lambda *unused: True
+    cuda._grouped_kernel = lambda device: torch._grouped_mm
+    cuda._flash_versions = lambda device: SimpleNamespace(choose=lambda spec, has_dropout: True)
     cuda._has_flash = lambda dtype, *unused: dtype == torch.bfloat16
     cuda._flex = lambda spec: None
     fusion.compiles_on = lambda device: device == DEVICE

@@ -43,6 +43,7 @@ def watching_steps(*arguments):
         ("llama", ["lora.rank=8", "train.recompute=true"], [FLASH]),
         ("gemma2", ["train.recompute=true"], [FLEX]),
         ("qwen3_moe", [], [FLASH, GROUPED]),
+        ("qwen3_moe", ["lora.rank=4"], [FLASH, GROUPED]),
         ("gpt_oss", [], [FLASH, GROUPED]),
     ],
 )

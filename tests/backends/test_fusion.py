@@ -1,17 +1,21 @@
 """The compiled paths as far as tracing goes, and their ways back. scripts/try_cuda_kernels.py tries the kernels."""
 
+import functools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import attention as torch_attention
 from torch.utils.checkpoint import checkpoint
 
-from nemo_mwpo.backends import Segments, cuda
+from nemo_mwpo.backends import Segments, cuda, cuda_flash
 from nemo_mwpo.backends.cuda_flex import BLOCK, mask_tables
 from nemo_mwpo.backends.kernels import fusion, self_check
 from nemo_mwpo.backends.kernels import grouped_matmul as grouped
-from nemo_mwpo.backends.kernels.attention_check import attend_in_blocks
+from nemo_mwpo.backends.kernels.attention_check import AttentionSpec, attend_in_blocks
 from nemo_mwpo.backends.kernels.gathered_attention import attend_by_segment
 from tests.support import attention, fusables
 
@@ -27,7 +31,7 @@ def graphs(monkeypatch):
         assert fusion.compiles_on(torch.device("cpu"))
         traced.clear()
         yield traced
-    for cached in (fusion._has_compiler, cuda._flash_is_right, cuda._flex):
+    for cached in (fusion._has_compiler, cuda._flex):
         cached.cache_clear()
 
 
@@ -116,9 +120,47 @@ def test_flash_attention_is_taken_only_if_it_is_right(monkeypatch, capsys, flash
     """`attend_by_segment` knows no window."""
     monkeypatch.setattr(cuda, "_has_flash", lambda *arguments: True)
     monkeypatch.setattr(cuda, "flash_attention", flash)
+    monkeypatch.setattr(cuda, "_flash_versions", functools.cache(lambda device: cuda_flash.FlashVersions(8, flash)))
     for _ in range(2):
         attention.assert_is_dense(object.__new__(cuda.CUDA).attend, [(5, 3), (9, 0)])
     assert capsys.readouterr().out.count("flash attention is off on rank 3") == (flash is not attend_in_blocks)
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "wrong", "has_dropout", "chosen"),
+    [
+        (9, ["flash_attn_interface.py", "flash_attn/cute/interface.py"], None, False, "FA3"),
+        (9, ["flash_attn_interface.py", "flash_attn/cute/interface.py"], "FA3", False, "FA4"),
+        (10, ["flash_attn_interface.py", "flash_attn/cute/interface.py"], None, False, "FA4"),
+        (10, ["flash_attn/cute/interface.py"], "FA4", False, None),
+        (10, ["flash_attn/__init__.py"], None, False, None),
+        (9, ["flash_attn_interface.py"], None, True, None),
+        (8, ["flash_attn_interface.py", "flash_attn/cute/interface.py"], None, False, None),
+    ],
+)
+def test_the_newest_flash_attention_that_is_right_is_activated(
+    tmp_path, monkeypatch, capsys, capability, installed, wrong, has_dropout, chosen
+):
+    """torch's own registry switches, between kernels that run on a CPU."""
+    for name in installed:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = torch_attention._registry
+    monkeypatch.setattr(registry, "_FLASH_ATTENTION_ACTIVE", None)
+    for version in ("FA3", "FA4"):
+        assert version in registry._FLASH_ATTENTION_IMPLS
+        monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, version, lambda: SimpleNamespace(remove=lambda: None))
+
+    def kernel(*arguments):
+        is_wrong = wrong and torch_attention.current_flash_attention_impl() == wrong
+        return (at_the_top_left if is_wrong else attend_in_blocks)(*arguments)
+
+    versions = cuda_flash.FlashVersions(capability, kernel)
+    spec = AttentionSpec.of(*torch.ones(3, 1, 1, 8), Segments([1], [1]), None)
+    assert versions.choose(spec, has_dropout) and versions.choose(spec, has_dropout)
+    assert torch_attention.current_flash_attention_impl() == chosen
+    assert capsys.readouterr().out.count(f"flash attention ({wrong}) is off") == bool(wrong)
 
 
 def test_flex_attention_that_cannot_be_compiled_is_left(monkeypatch, capsys):
@@ -130,13 +172,14 @@ def test_flex_attention_that_cannot_be_compiled_is_left(monkeypatch, capsys):
     assert capsys.readouterr().out.count("flex_attention is off on rank 3") == 1
 
 
-def test_the_grouped_product_is_taken_only_if_an_empty_run_adds_nothing(monkeypatch):
-    def leaving_gaps(left, right, ends, product=torch._grouped_mm):
-        return (result := product(left, right, ends)).masked_fill(result == 0, 1)
+def test_a_grouped_matmul_is_taken_only_if_an_expert_without_rows_gets_no_gradient():
+    def leaving_gaps(left, right, ends):
+        return (result := torch._grouped_mm(left, right, ends)).masked_fill((result == 0) & (result.dim() == 3), 1)
 
-    assert grouped.matches_loop(torch.device("cpu"))
-    monkeypatch.setattr(torch, "_grouped_mm", leaving_gaps)
-    assert not grouped.matches_loop(torch.device("cpu"))
+    device = torch.device("cpu")
+    assert grouped.matches_loop(torch._grouped_mm, device)
+    assert not grouped.matches_loop(leaving_gaps, device)
+    assert grouped.matches_loop(grouped.zeroing_empty_groups(leaving_gaps), device)
 
 
 @given(

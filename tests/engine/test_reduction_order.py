@@ -46,7 +46,8 @@ def disagreeing(*arguments):
     accelerated.force_paths()
     from nemo_mwpo.engine.native.moe import MoELayer
 
-    MoELayer.is_grouped = property(lambda self: os.environ["RANK"] != "0", lambda self, value: None)
+    if os.environ["RANK"] == "0":
+        MoELayer.use_kernel = lambda self, kernel: None
     jobs.command_line(*arguments)
 
 
@@ -70,12 +71,16 @@ def test_megatron_alone_would_mix_the_buckets_up_and_the_recorder_sees_it(tmp_pa
 
 @pytest.mark.parametrize(
     "overrides",
-    [["lora.rank=4", "parallel.expert=2"], ["model.implementation=transformers"]],
-    ids=["adapters", "transformers"],
+    [
+        ["lora.rank=3", "parallel.expert=2"],
+        ["lora.rank=3", "parallel.tensor=2", "parallel.expert_tensor=2"],
+        ["model.implementation=transformers"],
+    ],
+    ids=["adapters", "adapters of split experts", "transformers"],
 )
 def test_idle_ranks_and_experts_change_nothing(tmp_path, overrides):
-    job = experts_job(tmp_path)
-    job.run(*GRADIENT_RUN, overrides[0]).succeeded()
+    job, common = experts_job(tmp_path), [*GRADIENT_RUN, "train.epochs=2"]  # In the first step, A has no gradient.
+    job.run(*common, overrides[0]).succeeded()
     split = Job(tmp_path, job.model, "split")
-    split.run(*GRADIENT_RUN, *overrides, ranks=4, function=accelerated.command_line).succeeded()
+    split.run(*common, *overrides, ranks=4, function=without_the_loop).succeeded()
     split.assert_same_run(job)

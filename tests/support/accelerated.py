@@ -3,6 +3,8 @@
 import os
 from functools import partial
 
+import torch
+
 from tests.support import jobs
 
 BUCKET_SIZE = 1500  # about one tiny expert
@@ -22,8 +24,8 @@ def force_paths(bucket_size=BUCKET_SIZE):
     CPU.row_multiple = CUDA.row_multiple  # An idle rank's pack then has a single token, so most experts get none.
     CPU.attention_kernel = lambda *unused: attend_in_blocks  # As a fused kernel, it gets copies of shared keys.
     # On a CPU torch's grouped matmul is a loop. It takes float32 too, in rows that are multiples of 16 bytes.
-    CPU.uses_grouped_matmul = lambda self, weight, experts: (
-        not any(size * weight.itemsize % 16 for size in weight.shape)
+    CPU.grouped_kernel = lambda self, weight, experts: (
+        None if any(size * weight.itemsize % 16 for size in weight.shape) else torch._grouped_mm
     )
 
 
@@ -38,5 +40,5 @@ def with_one_rank_falling_back(*arguments):
 
     force_paths()
     if os.environ["RANK"] == "0":
-        CPU.attention_kernel, CPU.uses_grouped_matmul = Backend.attention_kernel, Backend.uses_grouped_matmul
+        CPU.attention_kernel, CPU.grouped_kernel = Backend.attention_kernel, Backend.grouped_kernel
     jobs.command_line(*arguments)

@@ -1,7 +1,8 @@
-"""Fuses functions with torch.compile, checks each compilation, and falls back to eager code if one fails."""
+"""Fuses functions, with torch.compile or a device's own kernels. Each is checked, and runs eagerly if that fails."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -15,13 +16,20 @@ _INDUCTOR_OPTIONS = {
     "compile_threads": 1,  # A graph here has a few kernels, which a pool of processes on every rank would only delay.
     "triton.mix_order_reduction": False,  # With it, a graph is compiled again when the rows pass 4,096.
 }
+_CHECKED_TOKENS = 64
 _compiles = False
+_device_kernels: dict[Callable[..., Any], "DeviceKernel"] = {}
 
 
 def start_compiling() -> None:
     """Turns compilation on for this process. Until a backend calls this, every `fusable` function runs eagerly."""
     global _compiles
     _compiles = True
+
+
+def use_device_kernels(kernels: Mapping[Callable[..., Any], Callable[..., Any]]) -> None:
+    """Gives some `fusable` functions a kernel, which returns their result, or None if it does not take a call."""
+    _device_kernels.update({function: DeviceKernel(function, kernel) for function, kernel in kernels.items()})
 
 
 def compiles_on(device: torch.device) -> bool:
@@ -90,6 +98,33 @@ class Compiled(Generic[Result]):
         return None
 
 
+class DeviceKernel:
+    """A device's own kernel for a `fusable` function. It is checked once for each kind of call."""
+
+    def __init__(self, function: Callable[..., Any], kernel: Callable[..., Any]) -> None:
+        self.plain = inspect.unwrap(function)
+        self.kernel = kernel
+        self._is_right: dict[Hashable, bool] = {}
+
+    def attempt(self, arguments: Sequence[Any], signature: Hashable) -> Any:
+        """Returns the kernel's result, or None if it does not take these arguments or has failed its check."""
+        if signature not in self._is_right:
+            self._is_right[signature] = passes_check(self.plain.__name__, lambda: self._matches_plain(arguments))
+        return self.kernel(*arguments) if self._is_right[signature] else None
+
+    def _matches_plain(self, arguments: Sequence[Any]) -> bool:
+        """Compares on random values, since the first call's may hide a fault: padding has no gradient, for example."""
+        generator = torch.Generator().manual_seed(0)
+
+        def random_like(tensor: Tensor) -> Tensor:
+            shape = (_CHECKED_TOKENS, *tensor.shape[1:]) if tensor.dim() > 1 else tensor.shape
+            return (2 * torch.rand(shape, generator=generator) - 1).to(tensor)
+
+        random = [random_like(x) if isinstance(x, Tensor) else x for x in arguments]
+        found = self.kernel(*random)
+        return found is None or agree(found, self.plain(*random))
+
+
 def mark_dynamic(tensor: Tensor, axes: int = 1) -> Tensor:
     """Tells torch.compile that the first ``axes`` axes of ``tensor`` vary in size, and returns the tensor.
 
@@ -101,7 +136,7 @@ def mark_dynamic(tensor: Tensor, axes: int = 1) -> Tensor:
 
 
 def fusable(plain: Callable[..., Result], axes: int = 1) -> Callable[..., Result]:
-    """Decorates a function so that it runs compiled where that works, and eagerly otherwise.
+    """Decorates a function so that it runs compiled, or as a `DeviceKernel`, where that works, and eagerly otherwise.
 
     The function must change no argument and need no gradient, and its first argument must be a tensor. It is compiled
     once for each combination of dtypes, sizes and other arguments, but for any size of the tensors' first ``axes``.
@@ -110,20 +145,24 @@ def fusable(plain: Callable[..., Result], axes: int = 1) -> Callable[..., Result
 
     @functools.wraps(plain)
     def call(*arguments: Any) -> Result:
+        kernel = _device_kernels.get(call)
         # A size of 0 or 1 would be compiled as a special case.
-        if not compiles_on(arguments[0].device) or min(arguments[0].shape[:axes]) < 2:
+        if not (kernel or compiles_on(arguments[0].device)) or min(arguments[0].shape[:axes]) < 2:
             return plain(*arguments)
         signature = tuple((x.dtype, x.shape[axes:]) if isinstance(x, Tensor) else x for x in arguments)
+        result = kernel.attempt(arguments, signature) if kernel else run_compiled(arguments, signature)
+        return plain(*arguments) if result is None else result
+
+    def run_compiled(arguments: Sequence[Any], signature: Hashable) -> Result | None:
         compiled = variants.get(signature)
         if compiled is None:
             # With a flat index over two dynamic axes, a kernel would divide by the width for every element.
             compiled = variants[signature] = Compiled(plain.__name__, plain, {"triton.prefer_nd_tiling": axes > 1})
         if not compiled.is_on:
-            return plain(*arguments)
+            return None
         marked = [mark_dynamic(x.detach(), axes) if isinstance(x, Tensor) else x for x in arguments]
         with torch.no_grad():
-            result = compiled.attempt(marked, lambda found: agree(found, plain(*marked)))
-        return plain(*arguments) if result is None else result
+            return compiled.attempt(marked, lambda found: agree(found, plain(*marked)))
 
     return call
 

@@ -10,6 +10,6 @@ def upload(values: object, device: torch.device) -> Tensor:
     A blocking copy waits for all queued kernels. So may a non-blocking one, unless its source is in pinned memory.
     """
     tensor = torch.as_tensor(values)
-    if tensor.is_cpu and device.type == "cuda":
+    if tensor.is_cpu and device.type in ("cuda", "npu"):
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True)

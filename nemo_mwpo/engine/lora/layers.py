@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.nn import Module, Parameter, ParameterList
+from torch.nn.functional import pad
 from torch.nn.utils.parametrize import register_parametrization
 
 from nemo_mwpo.backends import current_backend
+from nemo_mwpo.backends.kernels.grouped_matmul import ALIGNMENT, GroupedKernel, StackedMatmul
 from nemo_mwpo.engine.lazy_weights import LazyWeight, owners_of
 from nemo_mwpo.engine.loaded_model import LoadedModel
 from nemo_mwpo.engine.native.linear import Linear, from_tensor_parallel_region, linear, to_tensor_parallel_region
+from nemo_mwpo.engine.native.moe import EXPERT_LINEARS, moe_layers
 from nemo_mwpo.engine.parallel.groups import count_once_in_norm, shard_of, tensor_group_of
 from nemo_mwpo.models.lora.adapter import Target, delta
 from nemo_mwpo.models.lora.weights import AdapterWeights, FactorWeights
@@ -97,6 +101,17 @@ def add_lora(
             vars(parameter)["allreduce"] = getattr(frozen, "allreduce", True)
             added.append(parameter)
             yield weight, parameter
+    _group_expert_adapters(chunk)
+
+
+def _group_expert_adapters(chunk: Module) -> None:
+    """Lets each MoE layer apply its experts' adapters with grouped matmuls, if they all have the same form."""
+    for moe in moe_layers([chunk]):
+        for name in EXPERT_LINEARS:
+            linears = moe.linears(name)
+            hooks = [hook for layer in linears for hook in layer._forward_hooks.values() if isinstance(hook, _LoraHook)]
+            if len(hooks) == len(linears) and all(map(hooks[0].has_form_of, hooks)):
+                moe.grouped_adapters[name] = partial(_add_grouped_lora, hooks)
 
 
 class _LoraHook:
@@ -120,6 +135,8 @@ class _LoraHook:
         self.map_low_rank = map_low_rank
         self.map_replicated = map_replicated
         self.is_up_sharded = factors[0].up.split_dimension is not None
+        self.ranks = [factor.target.rank for factor in factors]
+        self.target_scales = [factor.target.scale for factor in factors]
         scales = [factor.target.scale for factor in factors for _ in range(factor.target.rank)]
         self.scales = current_backend().put(torch.tensor(scales))  # [total rank]
 
@@ -127,26 +144,54 @@ class _LoraHook:
         if self.owner.is_skipped:
             return None
         output = result[0] if isinstance(result, tuple) else result
-        down, up = self._fused_factors(output.size(-1))
-        if self.is_up_sharded:
-            down = self.map_replicated(down)
-        else:
-            up = self.map_replicated(up)
+        downs, ups = ([matrix.flatten(0, -2) for matrix in matrices] for matrices in (self.downs, self.ups))
+        down, up = self.fused_factors(downs, ups, output.size(-1))
         low_rank = (self.map_low_rank(linear(inputs[0], down)) * self.scales).to(output.dtype)
         output = _AddMatmul.apply(output, low_rank, up)
         return (output, None) if isinstance(result, tuple) else output
 
-    def _fused_factors(self, outputs: int) -> tuple[Tensor, Tensor]:
-        """Returns one A, ``[total rank, inputs]``, and one B, ``[outputs, total rank]``, for all targets."""
-        downs = [down.flatten(0, -2) for down in self.downs]
-        ups = [up.flatten(0, -2) for up in self.ups]
+    def has_form_of(self, other: "_LoraHook") -> bool:
+        """Returns whether two hooks of a native model adapt the same outputs, with the same ranks and scales."""
+        assert self.rows is not None and other.rows is not None
+        return self.ranks == other.ranks and self.target_scales == other.target_scales and self.rows.equal(other.rows)
+
+    def fused_factors(
+        self, downs: list[Tensor], ups: list[Tensor], outputs: int, rank_multiple: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """Returns one A, ``[..., total rank, inputs]``, and one B, ``[..., outputs, total rank]``, for all targets.
+
+        Zeros pad the total rank to a multiple of ``rank_multiple``.
+        """
         if len(ups) == 1:
             down, up = downs[0], ups[0]
-        else:
-            down, up = torch.cat(downs), torch.block_diag(*ups)
-        if self.rows is not None and (len(ups) > 1 or len(up) < outputs):
-            up = up.new_zeros(outputs, up.size(1)).index_copy(0, self.rows, up)
-        return down, up
+        else:  # B is block-diagonal.
+            bounds = [0, *accumulate(self.ranks)]
+            blocks = [
+                pad(up, (start, bounds[-1] - end)) for up, (start, end) in zip(ups, pairwise(bounds), strict=True)
+            ]
+            down, up = torch.cat(downs, -2), torch.cat(blocks, -2)
+        if self.rows is not None and (len(ups) > 1 or up.size(-2) < outputs):
+            up = up.new_zeros(*up.shape[:-2], outputs, up.size(-1)).index_copy(-2, self.rows, up)
+        if padding := -up.size(-1) % rank_multiple:
+            down, up = pad(down, (0, 0, 0, padding)), pad(up, (0, padding))
+        if self.is_up_sharded:
+            return self.map_replicated(down), up
+        return down, self.map_replicated(up)
+
+
+def _add_grouped_lora(
+    hooks: Sequence[_LoraHook], kernel: GroupedKernel, rows: Tensor, ends: Tensor, output: Tensor
+) -> Tensor:
+    """Implements `GroupedAdapter`: it does the work of all the experts' ``hooks`` with two grouped matmuls."""
+    first = hooks[0]
+    if first.owner.is_skipped:
+        return output
+    downs = [torch.stack(matrices) for matrices in zip(*(hook.downs for hook in hooks), strict=True)]
+    ups = [torch.stack(matrices) for matrices in zip(*(hook.ups for hook in hooks), strict=True)]
+    down, up = first.fused_factors(downs, ups, output.size(1), rank_multiple=ALIGNMENT)
+    scales = pad(first.scales, (0, up.size(-1) - len(first.scales)))
+    low_rank = (StackedMatmul.apply(kernel, rows, ends, down) * scales).to(rows.dtype)
+    return output + StackedMatmul.apply(kernel, low_rank, ends, up)
 
 
 class _AddMatmul(torch.autograd.Function):

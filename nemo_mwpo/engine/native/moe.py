@@ -4,7 +4,7 @@ Megatron's own layer permutes tokens through a mask of tokens × experts, and su
 with sequence parallelism.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import torch
@@ -16,9 +16,10 @@ from torch.nn.functional import pad
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.elementwise import WeightedActivation
-from nemo_mwpo.backends.kernels.grouped_matmul import GroupedMatmul
+from nemo_mwpo.backends.kernels.grouped_matmul import GroupedKernel, GroupedMatmul
 from nemo_mwpo.backends.kernels.routing import SelectRows
 from nemo_mwpo.cluster.world import World
+from nemo_mwpo.engine.lazy_weights import LazyWeight
 from nemo_mwpo.engine.native.dispatcher import Dispatcher
 from nemo_mwpo.engine.native.linear import Linear, linear
 from nemo_mwpo.engine.native.mlp import FeedForward
@@ -26,6 +27,10 @@ from nemo_mwpo.engine.native.pack_params import PackParams
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.features import Experts
 from nemo_mwpo.scoring.sums import all_reduce
+
+EXPERT_LINEARS = ("linear_fc1", "linear_fc2")
+# Takes a kernel, the rows, each expert's end among them, and the experts' outputs. Returns those with LoRA's added.
+GroupedAdapter = Callable[[GroupedKernel, Tensor, Tensor, Tensor], Tensor]
 
 
 class _Expert(Module):
@@ -62,7 +67,8 @@ class MoELayer(Module):
         for parameter in self.experts.parameters():
             # With False, Megatron reduces the gradient only over the ranks that hold this expert.
             vars(parameter)["allreduce"] = group.size() == 1 and self.shards == config.tensor_model_parallel_size
-        self.is_grouped = False  # whether to use grouped matmuls; `choose_matmuls` decides
+        self.grouped_kernel: GroupedKernel | None = None  # `choose_matmuls` sets it. None means a loop.
+        self.grouped_adapters: dict[str, GroupedAdapter] = {}  # by the names in `EXPERT_LINEARS`
         self.router = Linear(config, model.hidden_size, spec.count, self.has_bias)
         self.shared_experts = FeedForward(config, model, spec.shared_size, bias=False) if spec.shared_size else None
         self.shared_gate = Linear(config, model.hidden_size, 1, bias=False) if spec.shared_gate else None
@@ -121,12 +127,27 @@ class MoELayer(Module):
         shared = self.shared_experts(hidden, pack)
         return shared if self.shared_gate is None else shared * self.shared_gate(hidden).sigmoid()
 
-    def can_group(self) -> bool:
-        """Returns whether this rank can use grouped matmuls. They would skip LoRA's forward hooks."""
-        experts = cast(list[_Expert], list(self.experts.values()))
-        if any(layer._forward_hooks for expert in experts for layer in expert.children()):
-            return False
-        return current_backend().uses_grouped_matmul(experts[0].linear_fc2.weight, len(experts))
+    def linears(self, name: str) -> list[Linear]:
+        """Returns each local expert's layer of a name in `EXPERT_LINEARS`, in the experts' order."""
+        return [getattr(expert, name) for expert in reversed(list(self.experts.values()))]
+
+    def usable_kernel(self) -> GroupedKernel | None:
+        """Returns the grouped matmul that this rank could use, if any."""
+        for name in EXPERT_LINEARS:
+            if name not in self.grouped_adapters and any(layer._forward_hooks for layer in self.linears(name)):
+                return None  # It would skip LoRA's hooks.
+        weight = self.linears("linear_fc2")[0].weight
+        if isinstance(weight, LazyWeight):  # All the experts would be dequantised at once.
+            return None
+        return current_backend().grouped_kernel(weight, len(self.experts))
+
+    def use_kernel(self, kernel: GroupedKernel) -> None:
+        """Turns grouped matmuls on. The weights move into one buffer, so that no call has to stack them."""
+        self.grouped_kernel = kernel
+        for name in EXPERT_LINEARS:
+            weights = [layer.weight for layer in self.linears(name)]
+            for weight, place in zip(weights, torch.stack([weight.data for weight in weights]), strict=True):
+                weight.data = place
 
     def _run_experts(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Returns the local experts' outputs for ``rows``, ``[rows, hidden]``, times ``weights``, ``[rows, 1]``.
@@ -134,33 +155,37 @@ class MoELayer(Module):
         Each expert takes the next ``counts[i]`` rows. One with none still runs, since the gradient reduction waits for
         every weight.
         """
-        if self.is_grouped and not len(rows):  # The kernel takes no empty matrix, so each expert gets a row of zeros.
+        kernel = self.grouped_kernel
+        if kernel and not len(rows):  # The kernel takes no empty matrix, so each expert gets a row of zeros.
             one_each = (0, 0, 0, len(counts))
             return self._run_experts(pad(rows, one_each), pad(weights, one_each), counts + 1)[:0]
-        experts = cast(list[_Expert], list(self.experts.values())[::-1])
-        fc1s = [expert.linear_fc1 for expert in experts]
-        fc2s = [expert.linear_fc2 for expert in experts]
-        if self.is_grouped or self.has_bias:
+        fc1s, fc2s = map(self.linears, EXPERT_LINEARS)
+        if kernel or self.has_bias:
             ends = current_backend().put(counts).cumsum(0, dtype=torch.int32)
         if self.has_bias:
             row_indices = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
             row_experts = torch.searchsorted(ends, row_indices, right=True)
-        if self.is_grouped:
-            gate_up = GroupedMatmul.apply(rows, ends, *(layer.weight for layer in fc1s))
+        if kernel:
+            gate_up = self._run_grouped(kernel, "linear_fc1", rows, ends)
             if self.has_bias:
                 gate_up = gate_up + SelectRows.apply(_biases(fc1s), row_experts)
-            outputs = GroupedMatmul.apply(self._activate(gate_up, weights), ends, *(layer.weight for layer in fc2s))
+            outputs = self._run_grouped(kernel, "linear_fc2", self._activate(gate_up, weights), ends)
         else:
             sizes = counts.tolist()
-            outputs = torch.cat(list(map(self._run_one_expert, experts, rows.split(sizes), weights.split(sizes))))
+            outputs = torch.cat(list(map(self._run_one_expert, fc1s, fc2s, rows.split(sizes), weights.split(sizes))))
         return self._add_biases(outputs, _biases(fc2s), weights, row_experts) if self.has_bias else outputs
 
-    def _run_one_expert(self, expert: _Expert, rows: Tensor, weights: Tensor) -> Tensor:
+    def _run_grouped(self, kernel: GroupedKernel, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+        output = GroupedMatmul.apply(kernel, rows, ends, *(layer.weight for layer in self.linears(name)))
+        adapter = self.grouped_adapters.get(name)
+        return adapter(kernel, rows, ends, output) if adapter else output
+
+    def _run_one_expert(self, fc1: Linear, fc2: Linear, rows: Tensor, weights: Tensor) -> Tensor:
         count = len(rows)
         padding = -count % current_backend().row_multiple
         if padding:
             rows, weights = pad(rows, (0, 0, 0, padding)), pad(weights, (0, 0, 0, padding))
-        output = expert.linear_fc2(self._activate(expert.linear_fc1(rows), weights), with_bias=False)
+        output = fc2(self._activate(fc1(rows), weights), with_bias=False)
         return output[:count] if padding else output
 
     def _activate(self, gate_up: Tensor, weights: Tensor) -> Tensor:
@@ -188,17 +213,17 @@ def _biases(layers: Iterable[Linear]) -> Tensor:
     return torch.stack([cast(Tensor, layer.bias) for layer in layers])
 
 
-def _moe_layers(modules: Iterable[Module]) -> list[MoELayer]:
+def moe_layers(modules: Iterable[Module]) -> list[MoELayer]:
     return [part for module in modules for part in module.modules() if isinstance(part, MoELayer)]
 
 
 def choose_matmuls(modules: Iterable[Module], world: World) -> None:
     """Uses grouped matmuls if every rank can, so that all build the same autograd graph. Every rank must call this."""
-    layers = _moe_layers(modules)
-    this_rank_can = all(layer.can_group() for layer in layers)
-    all_can = all(world.gather(this_rank_can))
-    for layer in layers:
-        layer.is_grouped = all_can
+    layers = moe_layers(modules)
+    kernels = [layer.usable_kernel() for layer in layers]
+    if all(world.gather(all(kernels))):
+        for layer, kernel in zip(layers, filter(None, kernels), strict=True):
+            layer.use_kernel(kernel)
 
 
 def take_load_imbalance(modules: Iterable[Module]) -> float:
@@ -206,7 +231,7 @@ def take_load_imbalance(modules: Iterable[Module]) -> float:
 
     Every rank must call this.
     """
-    layers = _moe_layers(modules)
+    layers = moe_layers(modules)
     worst = torch.ones((), device=current_backend().device)
     if layers:
         loads = torch.stack([layer.load for layer in layers])  # [layers, experts]

@@ -88,6 +88,7 @@ class ModelSize:
     shares_prefixes: bool  # see `ModelSource`
     has_exact_activations: bool  # If not, the layers' activations are rough estimates.
     probed_parameters: int  # those that the probe holds in float32, or 0 if the model needs no probe
+    pruned: float = 0  # the last layer's parameters with which unscored tokens are not multiplied
     is_quantised: bool = False  # whether the layers' matrices stay in 4 bits
 
     @property

@@ -14,6 +14,7 @@ from nemo_mwpo.backends import Segments
 from nemo_mwpo.backends.cpu import CPU
 from nemo_mwpo.backends.kernels.gathered_attention import COPIES_KEPT, attend_by_segment, attend_to_copies
 from nemo_mwpo.data.batches.micro_batches import Cost, MicroBatcher, tokens_of
+from nemo_mwpo.data.batches.needed_rows import needed_rows
 from nemo_mwpo.data.batches.order import sharing_batches, training_batches
 from nemo_mwpo.data.batches.packing import build_pack
 from nemo_mwpo.data.batches.tree import Tree
@@ -66,6 +67,20 @@ def test_every_scored_token_has_its_position_label_and_context(examples, ranks, 
         for end in len(prompt) + np.flatnonzero(reply >= 0)
     ]
     assert sorted(found) == expected
+
+
+@given(EXAMPLES, st.integers(1, 3), st.integers(1, 5), st.integers(1, 6))
+def test_the_last_layer_keeps_each_scored_token_with_its_context_and_few_others(examples, ranks, filler, multiple):
+    packs = packs_of(examples, ranks, filler)
+    places = np.arange(ranks * len(packs[0].tokens))
+    for pack in packs:
+        needed, least = needed_rows(pack, multiple), needed_rows(pack, 1)
+        assert needed.rows[needed.scored].tolist() == pack.scored.tolist()
+        whole = contexts(pack, places)
+        assert [x.tolist() for x in contexts(needed.segments, places)] == [whole[row].tolist() for row in needed.rows]
+        assert len(needed.rows) == min(len(pack.tokens), -(-len(least.rows) // multiple) * multiple)
+        if len(pack.scored):
+            assert least.rows[0] == pack.scored[0]
 
 
 def of_lengths(*pairs):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from nemo_mwpo import UserError
 from nemo_mwpo.engine.checkpoint import format as checkpoints
@@ -53,13 +54,25 @@ def test_each_save_has_its_own_folder_and_records_every_ranks_file(finished):
         assert len(sizes) == 2 and json.loads((folder / "state.json").read_text())["files"] == sizes
 
 
+def in_small_files(*arguments):
+    checkpoints._MIN_FILE_BYTES = 1000
+    jobs.command_line(*arguments)
+
+
+def test_a_large_checkpoint_is_written_in_several_files_that_give_the_same_model(job, finished):
+    job.run(*RUN, "optim.lr=1e-4", function=in_small_files).succeeded()
+    sizes = [path.stat().st_size for path in job.output.glob("checkpoints/step-000003/rank-*")]
+    assert len(sizes) == 4 and max(sizes) < 2 * min(sizes)
+    torch.testing.assert_close(job.trained().state_dict(), finished.trained().state_dict())
+
+
 def losing_a_file(*arguments):
     """The command, in which the first rank does not see all that the second has written."""
     from nemo_mwpo.cluster.world import World
 
     def gather(world, value):
         values = real(world, value)
-        if world.rank == 0 and isinstance(value, tuple):
+        if world.rank == 0 and isinstance(value, list):
             for path in Path().glob("run/checkpoints/.*partial/rank-00001.safetensors"):
                 os.truncate(path, 1000)
         return values

@@ -27,6 +27,7 @@ class _Attention(torch.nn.Module):
         self.config = config
         self.model = model
         self.layer = layer
+        self.is_last = layer == model.layers - 1
         self.window = model.window(layer)
         self.has_rope = layer not in model.layers_without_rope
         self.heads = model.heads // config.tensor_model_parallel_size
@@ -43,7 +44,14 @@ class _Attention(torch.nn.Module):
         return RoPE.apply(heads, cos, sin, self.model.rope_in_pairs)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, pack: PackParams, gate: Tensor | None = None) -> Tensor:
-        """Attends on ``[tokens, heads, head size]``, and returns the projected output, ``[tokens, 1, hidden]``."""
+        """Attends on ``[tokens, heads, head size]``, and returns the projected output, ``[tokens, 1, hidden]``.
+
+        The last layer's output has only the `PackParams.last_rows`, if there are any.
+        """
+        segments = pack.segments
+        if self.is_last and pack.last_segments and pack.last_rows is not None:
+            segments, query = pack.last_segments, query.index_select(0, pack.last_rows)
+            gate = None if gate is None else gate.index_select(0, pack.last_rows)
         group = parallel_state.get_context_parallel_group()
         if group.size() > 1 and not pack.cache:
             # Context parallelism all-gathers the keys and values. The backward pass is a reduce-scatter.
@@ -52,7 +60,7 @@ class _Attention(torch.nn.Module):
             key, value = key_value.split([key.size(2), value.size(2)], dim=2)
         value = value.contiguous()  # A view would keep its whole base tensor alive until the backward pass.
         model = self.model
-        segments = replace(pack.segments, window=self.window, scale=model.attention_scale, cap=model.attention_cap)
+        segments = replace(segments, window=self.window, scale=model.attention_scale, cap=model.attention_cap)
         if pack.cache:
             output = pack.cache.attend(self.layer, query, key, value, segments, self.sinks)
         else:

@@ -19,6 +19,7 @@ from nemo_mwpo.backends.kernels.cached_attention import KVCache
 from nemo_mwpo.backends.kernels.recurrence.state_cache import StateCache
 from nemo_mwpo.backends.norm import Norm
 from nemo_mwpo.config.settings import Settings
+from nemo_mwpo.data.batches.needed_rows import needed_rows
 from nemo_mwpo.data.batches.packing import Pack
 from nemo_mwpo.engine.layout.checks import DTYPES, stage_layers
 from nemo_mwpo.engine.native.embedding import embed
@@ -149,11 +150,16 @@ class PackGPT(GPTModel):
         model = self.architecture
         params = self._pack_params(pack.segments(), put(pack.uses), pack.positions, pack.sequence_lengths)
         params.edges = pack.edges() if model.recurrence else None
+        scored = pack.scored
+        # Sequence parallelism gives each rank a fixed share of the rows.
+        if self.post_process and model.prunes_last_layer and not self.config.sequence_parallel:
+            needed = needed_rows(pack, current_backend().row_multiple)
+            params.last_rows, params.last_segments, scored = put(needed.rows), needed.segments, needed.scored
         hidden = self.embedding(pack.tokens) if self.pre_process else None
         hidden = self.decoder(hidden, None, packed_seq_params=params)
         if not self.post_process:
             return hidden
-        hidden = to_tensor_parallel_region(self.config, hidden)[:, 0].index_select(0, put(pack.scored))
+        hidden = to_tensor_parallel_region(self.config, hidden)[:, 0].index_select(0, put(scored))
         group = parallel_state.get_tensor_model_parallel_group()
         head = Head(model.vocabulary, group, cap=model.logit_cap, into_main_grad=True)
         values = head(_scaled(hidden, model.logit_scale), self._head_weight(), put(pack.labels))

@@ -35,6 +35,7 @@ class Layer(Module):
         self.config = config  # Megatron's schedule reads it from every layer.
         self.layer_number = layer_number + get_transformer_layer_offset(config, vp_stage)
         index = self.index = self.layer_number - 1  # counts from 0 within the whole model
+        self.is_last = index == model.layers - 1
         self.residual_scale = model.residual_scale
         # The four norms stand before and after the mixer, and before and after the MLP. Most families have only two.
         self.norms = torch.nn.ModuleList(
@@ -56,7 +57,10 @@ class Layer(Module):
         pre_mixer_norm, post_mixer_norm, pre_mlp_norm, post_mlp_norm = self.norms
         hidden, pack = hidden_states, packed_seq_params
         if mixer := self.self_attention or self.recurrence:
-            hidden = hidden.add(post_mixer_norm(mixer(pre_mixer_norm(hidden), pack)), alpha=self.residual_scale)
+            mixed = post_mixer_norm(mixer(pre_mixer_norm(hidden), pack))
+            if self.is_last and pack.last_rows is not None:
+                hidden = hidden.index_select(0, pack.last_rows)
+            hidden = hidden.add(mixed, alpha=self.residual_scale)
         if self.mlp:
             output = self.mlp(pre_mlp_norm(hidden), pack)
             if self.beside_mlp:

@@ -21,6 +21,9 @@ class PackParams(PackedSeqParams):
     angles: tuple[Angles, Angles]  # RoPE's, for full-attention layers and for sliding-window layers
     query_scales: Tensor | None  # [tokens, 1, 1]; see `Architecture.query_growth`
     edges: Edges | None = None  # only for recurrent layers, outside generation
+    # If set, the model's last layer computes its attention and MLP only for these rows, which have these segments.
+    last_rows: Tensor | None = None
+    last_segments: Segments | None = None
     # Only in generation, where tokens are not split over the context-parallel ranks
     cache: KVCache | None = None
     states: StateCache | None = None

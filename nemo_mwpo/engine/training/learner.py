@@ -47,7 +47,8 @@ class Learner:
                 for part in optimizer.slices:
                     for field, tensor in part.state.items():
                         tensor.copy_(self.checkpoint.read(part.weight, field, *shard_of(part.weight), part.span))
-            optimizer.gather_weights()
+        # Also without a checkpoint, or Megatron would all-gather in the first forward pass, where ranks may lag.
+        optimizer.gather_weights()
         current_backend().release_memory()  # Megatron has moved the weights into buffers of its own.
         return optimizer
 

@@ -125,6 +125,12 @@ class Architecture:
         """Returns whether the layer has a dense MLP, other than a shared expert."""
         return layer not in self.layers_without_mlp and (self.experts_beside_mlp or not self.experts_in(layer))
 
+    @property
+    def prunes_last_layer(self) -> bool:
+        """Whether the last layer can leave out unscored tokens. A recurrence needs them, and experts count them."""
+        last = self.layers - 1
+        return self.attention_in(last) is not None and self.experts_in(last) is None
+
     def norms_in(self, layer: int) -> tuple[str | None, ...]:
         """Returns `Family.norms`, without those around a part that the layer lacks."""
         norms = FAMILIES[self.family].norms

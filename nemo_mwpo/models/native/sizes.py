@@ -25,7 +25,7 @@ def native_size(
     name: str, model: Architecture, is_linear: Callable[[str], bool], adapts: Callable[[str], bool]
 ) -> ModelSize:
     """Returns the model's sizes. The two functions say of a weight part whether LoRA can cover it, and does."""
-    largest = 0
+    largest = pruned = 0
     layers = [_activations(model, layer) for layer in range(model.layers)]
     for weight in weights_of(model):
         if weight.layer is None:
@@ -41,6 +41,8 @@ def native_size(
                 layer.multiplied_in_experts += math.prod(shape) * model.experts.per_token / model.experts.count
             elif len(shape) == 2:
                 layer.multiplied += math.prod(shape)
+                if weight.layer == model.layers - 1 and weight.key.startswith(("self_attention.linear_proj", "mlp.")):
+                    pruned += math.prod(shape)
             if len(shape) == 2 and is_linear(part):
                 layer.quantisable[own] += math.prod(shape)
             if len(shape) == 2 and adapts(part):  # One LoRA factor is split as its matrix is, and the other is whole.
@@ -60,6 +62,7 @@ def native_size(
         shares_prefixes=True,
         has_exact_activations=True,
         probed_parameters=0,
+        pruned=pruned if model.prunes_last_layer else 0,
     )
 
 

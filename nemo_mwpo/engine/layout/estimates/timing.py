@@ -100,7 +100,10 @@ def _overlapped(setup: Setup, seconds: float, computing: float) -> float:
 def executed_flops(setup: Setup, stage: Stage, training: Training | None) -> Flops:
     """Returns the FLOPs of a step on one rank, with even experts. They include what is recomputed."""
     split, model = setup.split, stage.model
-    forward = Flops.of(stage.total, model.embedding_parameters if stage.has_head else 0, setup.batches.work)
+    work = setup.batches.work
+    forward = Flops.of(stage.total, model.embedding_parameters if stage.has_head else 0, work)
+    if stage.has_head and not split.sequence:
+        forward = forward._replace(dense=forward.dense - 2 * model.pruned * max(0, work.tokens - work.scored))
     matmuls = attention = head = 1.0
     if training:
         again = stage.recomputed_share(setup.recomputed)

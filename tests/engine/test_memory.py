@@ -83,7 +83,8 @@ def allocate_too_much(*_):
 
 
 def test_the_longest_micro_batch_is_tried_before_the_reference_pass(job):
-    outcome = job.run(function=partial(disturbed, "run", allocate_too_much))
+    """On a CPU that is skipped if there is ample memory, but not on the user's word."""
+    outcome = job.run("device_memory=1000GB", function=partial(disturbed, "run", allocate_too_much))
     outcome.refused("The longest micro-batch (with", "does not fit in memory")
     assert not (job.folder / "cache/scores").exists()
 

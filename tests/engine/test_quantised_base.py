@@ -217,3 +217,16 @@ def _copying_as_cuda_does(*arguments):
 
     torch._foreach_copy_ = copy
     jobs.command_line(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_bytes_are_those_of_bitsandbytes(dtype):
+    """With values on and beside the midpoints between two levels, and with blocks that are tiny or zero."""
+    levels = nf4.library().get_4bit_type("nf4", device="cpu")
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    edges = torch.cat([levels, midpoints, midpoints.nextafter(levels[1:]), midpoints.nextafter(levels[:-1])])
+    values = torch.randn(9000, 64, generator=torch.Generator().manual_seed(0))
+    values[:4, : len(edges)], values[:4, len(edges) :] = edges, 0
+    values[:4] *= torch.tensor([1, 0.3, 1e-39, 0])[:, None]
+    codes, state = nf4.library().quantize_4bit(values.to(dtype).float(), blocksize=64, quant_type="nf4")
+    assert nf4.quantise(values.to(dtype)).packed.equal(torch.cat([codes.flatten(), state.absmax.view(torch.uint8)]))

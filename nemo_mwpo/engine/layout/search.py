@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 
 from nemo_mwpo.config.settings import ParallelSizes, Settings
 from nemo_mwpo.engine.layout.checks import data_parallel_size
@@ -49,7 +49,7 @@ class LayoutSearch:
         """
         best = self._fastest(filter(self._fits, self._simple_layouts()))
         to_beat = self._cost(best) * (1 - _MIN_GAIN_OVER_SIMPLE) if best else math.inf
-        candidates = [layout for split in self._splits for layout in self._with_least_recomputation(split)]
+        candidates = chain.from_iterable(self._candidates.values())
         for candidate in sorted(candidates, key=self._order):
             if self._cost(candidate) >= to_beat:  # More recomputation would only slow it down.
                 break
@@ -65,7 +65,7 @@ class LayoutSearch:
             return []
         layouts = []
         for split in filter(lambda split: self._fits(self._smallest(split)), self._splits):
-            candidates = sorted(self._with_least_recomputation(split), key=self._order)
+            candidates = sorted(self._candidates[split], key=self._order)
             layouts.append(next(filter(self._fits, candidates), None))
             layouts.append(next(filter(None, map(self._with_more_recomputation, candidates)), None))
         found: dict[object, Layout] = {}
@@ -94,6 +94,11 @@ class LayoutSearch:
     @cached_property
     def _splits(self) -> Splits:
         return Splits(self.settings.parallel, self.machine, self._models, self.workload.length)
+
+    @cached_property
+    def _candidates(self) -> dict[ParallelSizes, list[Layout]]:
+        """Each split's layouts. They keep their estimates, of which a large job has tens of thousands."""
+        return {split: list(self._with_least_recomputation(split)) for split in self._splits}
 
     @cached_property
     def _recomputed(self) -> tuple[int, int]:

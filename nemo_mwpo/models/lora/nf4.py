@@ -1,4 +1,4 @@
-"""Quantises frozen matrices to QLoRA's 4-bit NormalFloat (arXiv:2305.14314), with bitsandbytes.
+"""Quantises frozen matrices to QLoRA's 4-bit NormalFloat (arXiv:2305.14314), in bitsandbytes' format.
 
 A block is 64 consecutive inputs of one output, with a float32 scale. It never spans two rows, so a matrix quantises to
 the same numbers whether it is fused with others, stacked with other experts, transposed or sharded.
@@ -72,11 +72,21 @@ class Quantised:
 
 
 def quantise(stored: Tensor) -> Quantised:
-    """Quantises values as they are stored, on the CPU, so that no run's precision or device changes the result."""
+    """Quantises values as they are stored, on the CPU, so that no run's precision or device changes the result.
+
+    The bytes are those of bitsandbytes' ``quantize_4bit`` on a CPU, whose binary search would take five times as long.
+    """
+    levels = library().get_4bit_type(NAME, device="cpu")
+    midpoints = ((levels[:-1] + levels[1:]) / 2).tolist()
     result = Quantised(torch.empty(packed_bytes(stored.shape), dtype=torch.uint8), tuple(stored.shape))
     pieces = (tensor.split(_BLOCKS_AT_ONCE) for tensor in (stored.reshape(-1, BLOCK), *result._blocks()))
     for values, codes, scales in zip(*pieces, strict=True):
-        found, state = library().quantize_4bit(values.float(), blocksize=BLOCK, quant_type=NAME)
-        codes.copy_(found.view_as(codes))
-        scales.copy_(state.absmax)
+        values = values.float()
+        scales.copy_(values.abs().amax(1))
+        scaled = values * (1 / scales.clamp(min=1e-38))[:, None]
+        # A value's code is the number of midpoints below it. Comparing into floats is faster than into bools.
+        counts, is_above = torch.zeros_like(scaled), torch.empty_like(scaled)
+        for midpoint in midpoints:
+            counts += torch.gt(scaled, midpoint, out=is_above)
+        codes.copy_(counts[:, 1::2].add(counts[:, ::2], alpha=16))
     return result

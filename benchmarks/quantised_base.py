@@ -9,10 +9,8 @@ A step is one micro-batch. The first needs 32 GB of disk. KEY=VALUE arguments go
 import argparse
 import statistics
 import sys
-import tempfile
-from pathlib import Path
 
-from memory import SHAPES, train, write_pairs, write_random_model
+from cpu_jobs import SHAPES, random_job, train
 
 MOST_GIB, MOST_RATIO = 10, 1.15
 PAIRS = 2  # in a step
@@ -27,13 +25,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="of timed runs, in which the two take turns")
     options, overrides = parser.parse_known_args()
     is_timed = options.what == "time"
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        size = options.size or ("1B" if is_timed else "8B")
-        write_random_model(folder / "model", size)
-        write_pairs(folder / "pairs.jsonl", PAIRS * (options.steps if is_timed else 1), options.tokens // PAIRS)
+    size = options.size or ("1B" if is_timed else "8B")
+    with random_job(size, PAIRS * (options.steps if is_timed else 1), options.tokens // PAIRS) as (folder, inputs):
         job = [
-            *(f"model.name={folder / 'model'}", f"data.train={folder / 'pairs.jsonl'}", "backend=cpu"),
+            *inputs,
             *(f"cache_dir={folder / 'cache'}", "device_memory=1TB", "lora.rank=16", "train.sample_prompts=0"),
             *(f"train.global_batch_size={PAIRS}", f"train.micro_batch_tokens={options.tokens}"),
             *(f"train.recompute={not is_timed}", *overrides),

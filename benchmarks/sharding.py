@@ -7,10 +7,8 @@ Each rank takes one micro-batch in a step, with recomputation. KEY=VALUE argumen
 """
 
 import argparse
-import tempfile
-from pathlib import Path
 
-from memory import SHAPES, train, write_pairs, write_random_model
+from cpu_jobs import SHAPES, random_job, train
 
 PAIRS_IN_A_MICRO_BATCH = 8
 
@@ -24,13 +22,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1)
     options, overrides = parser.parse_known_args()
     pairs = PAIRS_IN_A_MICRO_BATCH * options.ranks
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        write_random_model(folder / "model", options.size)
-        write_pairs(folder / "pairs.jsonl", pairs * options.steps, options.tokens // PAIRS_IN_A_MICRO_BATCH)
+    with random_job(options.size, pairs * options.steps, options.tokens // PAIRS_IN_A_MICRO_BATCH) as (folder, inputs):
         job = [
-            *(f"model.name={folder / 'model'}", "model.implementation=transformers", "backend=cpu"),
-            *(f"data.train={folder / 'pairs.jsonl'}", f"cache_dir={folder / 'cache'}", "device_memory=1TB"),
+            *inputs,
+            *("model.implementation=transformers", f"cache_dir={folder / 'cache'}", "device_memory=1TB"),
             *(f"train.global_batch_size={pairs}", f"train.micro_batch_tokens={options.tokens}"),
             *("train.recompute=true", "train.sample_prompts=0", *overrides),
         ]

@@ -9,10 +9,8 @@ It fails if an estimate is off by more than 25%.
 
 import argparse
 import sys
-import tempfile
-from pathlib import Path
 
-from memory import SHAPES, planned, train, write_pairs, write_random_model
+from cpu_jobs import SHAPES, planned, random_job, train
 
 TOLERANCE = 0.25
 STEPS = 3
@@ -35,13 +33,10 @@ def main() -> None:
     errors = []
     print("| Model | Layout | Estimate, s | Measured, s | Error |\n|---|---|---|---|---|")
     for size in options.sizes:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            write_random_model(folder / "model", size)
-            write_pairs(folder / "pairs.jsonl", STEPS * options.pairs, options.tokens)
+        with random_job(size, STEPS * options.pairs, options.tokens) as (folder, inputs):
             for layout in options.layouts:
                 arguments = [
-                    *(f"model.name={folder / 'model'}", f"data.train={folder / 'pairs.jsonl'}", "backend=cpu"),
+                    *inputs,
                     *(f"cache_dir={folder / 'cache'}", f"train.global_batch_size={options.pairs}"),
                     *("parallel.context=1", *(f"{key}={value}" for key, value in LAYOUTS[layout].items()), *overrides),
                 ]

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nemo_mwpo.errors import UserError
+
 _SUFFIX = ".partial"
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -101,3 +103,12 @@ def _delete(path: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write ``path``, such as a full disk, into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error}. What was saved earlier is untouched.") from error

@@ -1,11 +1,14 @@
-"""Tells the user about installed libraries whose versions are untested or too old."""
+"""Finds the installed libraries' versions, and tells the user about those that are untested or too old."""
 
+import platform
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 
 from packaging.version import Version
 
 from nemo_mwpo.console import say
+
+_PACKAGES = ("nemo-mwpo", "torch", "transformers", "megatron-core", "nemo-toolkit", "nemo-aligner")
 
 
 def say_if_untested(tested: Mapping[str, Sequence[str]]) -> None:
@@ -36,3 +39,9 @@ def _installed_version(name: str) -> str | None:
 
 def _is_in_series(found: Version, series: Version) -> bool:
     return not found.is_prerelease and found.release[: len(series.release)] == series.release
+
+
+def versions() -> dict[str, str]:
+    """Returns the versions of Python and of the installed packages that can change a run's result."""
+    installed = {name: found for name in _PACKAGES if (found := _installed_version(name))}
+    return {"python": platform.python_version(), **installed}

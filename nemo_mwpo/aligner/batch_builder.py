@@ -18,6 +18,7 @@ from nemo_mwpo.aligner.data.datasets import BuiltInDataset
 from nemo_mwpo.aligner.model.preference import PreferenceModel
 from nemo_mwpo.aligner.model.reference import describe_reference, reference_model
 from nemo_mwpo.aligner.model.user_code import find_user_code
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.console import say
 from nemo_mwpo.data.batches.order import in_batches
@@ -25,7 +26,6 @@ from nemo_mwpo.data.batches.packing import IGNORED
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.scoring.fixed_scores import Scorer, ScoringRequest, fixed_scores
 from nemo_mwpo.scoring.store import PAIR_SCORES_SHAPE, ScoreStore
-from nemo_mwpo.scoring.sums import all_reduce
 
 Sample = dict[str, object]
 

@@ -15,6 +15,7 @@ from nemo_mwpo.aligner.job_checks import check_job
 from nemo_mwpo.aligner.resume.recorded import follow_recorded
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import on_rank_zero_before_init
+from nemo_mwpo.config.overrides import key_of
 from nemo_mwpo.console import say
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.patches.nemo import without_apex
@@ -42,7 +43,7 @@ def create_trainer(cfg: DictConfig, pop_trainer_key: str, typed: Collection[str]
         return stock_create_trainer(cfg, pop_trainer_key)
     if typed is None:
         arguments = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
-        typed = {argument.lstrip("+").partition("=")[0] for argument in arguments}
+        typed = {key_of(argument) for argument in arguments}
     if "method" in typed:
         raise UserError("Only `nemo-mwpo aligner` reads method=. Here, set model.dpo.preference_loss.")
     try:

@@ -40,13 +40,14 @@ from nemo_mwpo.revisions import pinned_commits
 from nemo_mwpo.runs.collapse import Health, Sign
 from nemo_mwpo.runs.dashboards import Dashboards, LoggedRun
 from nemo_mwpo.runs.folder import Origin, RunFolder
+from nemo_mwpo.runs.memory import dry_run_guard
 from nemo_mwpo.runs.records import Records
 from nemo_mwpo.runs.resume.earlier import end_restart
 from nemo_mwpo.runs.resume.identity import method_code
 from nemo_mwpo.runs.resume.lock import lock
 from nemo_mwpo.runs.resume.rates import Rates
 from nemo_mwpo.runs.resume.recorded import COMMITS
-from nemo_mwpo.runs.stopping import dry_run_guard, largest, must_stop
+from nemo_mwpo.runs.stopping import largest, must_stop
 from nemo_mwpo.scoring.fixed_scores import OutOfTime, ScoringRequest
 from nemo_mwpo.scoring.metrics import Metrics, check_norm, metrics_of, no_scores, not_finite, pair_scores
 from nemo_mwpo.scoring.store import PAIR_SCORES_SHAPE
@@ -241,8 +242,7 @@ class PreferenceTrainer(DPOTrainer):
         logged = self.records.log_validation(
             self.step, self._recorded_metrics(metrics), started, origins, scores, prompt_keys
         )
-        is_fixed = not self.model.objective.method.needs.moving_reference
-        if scores.reference_chosen is not None and is_fixed and not self.model.cfg.dpo.get("reference"):
+        if scores.reference_chosen is not None and not self.model.cfg.dpo.get("reference"):
             self.starting_chosen_logp = float(scores.reference_chosen.mean())
         metrics |= without_nulls(logged)
         self.batch_started = time.perf_counter()

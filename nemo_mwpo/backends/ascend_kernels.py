@@ -19,7 +19,8 @@ _SEGMENTS_PER_CALL = 1000
 _MASK_SIZE = 2048  # The operator takes a compressed causal mask of this size, whatever the lengths.
 _BOTTOM_RIGHT_CAUSAL = 3  # A value of the operator's sparse_mode.
 _ROPE_HEAD_LIMIT, _ROPE_SIZE_LIMIT = 1000, 896  # npu_rotary_mul takes fewer heads, and smaller ones.
-# The arguments of npu_grouped_matmul that give one output, when the groups divide the rows or the summed axis
+# The arguments of npu_grouped_matmul that give one output, when the groups divide the rows or the summed axis.
+# MindSpeed trains with the second, which torch-npu's own documentation leaves out. The self-check covers both.
 _GROUPS_OF_ROWS, _GROUPS_OF_TERMS = {"group_type": 0, "split_item": 2}, {"group_type": 2, "split_item": 3}
 
 
@@ -84,27 +85,27 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, directio
     return rotated if size == heads.size(-1) else torch.cat([rotated, heads[..., size:]], -1)
 
 
-def _gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor | None:
-    return torch_npu().npu_swiglu(gate_up, -1) if activation == "silu" and not clamp else None
+def _gated(gate_up: Tensor, activation: str) -> Tensor | None:
+    return torch_npu().npu_swiglu(gate_up, -1) if activation == "silu" else None
 
 
-def _gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str, clamp: Clamp) -> Tensor | None:
-    return torch_npu().npu_swiglu_backward(grad_output, gate_up, -1) if activation == "silu" and not clamp else None
+def _gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str) -> Tensor | None:
+    return torch_npu().npu_swiglu_backward(grad_output, gate_up, -1) if activation == "silu" else None
 
 
 def _weighted(gate_up: Tensor, weights: Tensor, activation: str, clamp: Clamp) -> Tensor | None:
-    output = _gated(gate_up, activation, clamp)
+    output = None if clamp else _gated(gate_up, activation)
     return None if output is None else output.mul_(weights)
 
 
 def _weighted_backward(
     gate_up: Tensor, weights: Tensor, grad_output: Tensor, activation: str, clamp: Clamp
 ) -> tuple[Tensor | None, Tensor] | None:
-    output = _gated(gate_up, activation, clamp)
+    output = None if clamp else _gated(gate_up, activation)
     if output is None:
         return None
     grad_weights = output.mul_(grad_output).sum(1, keepdim=True, dtype=weights.dtype)
-    return _gated_backward(gate_up, grad_output.clone().mul_(weights), activation, clamp), grad_weights
+    return _gated_backward(gate_up, grad_output.clone().mul_(weights), activation), grad_weights
 
 
 def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor] | None:

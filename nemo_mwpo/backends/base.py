@@ -67,6 +67,8 @@ class Backend(ABC):
     # Defaults for the environment of the ranks that we start, which a process reads only as it begins.
     rank_environment: ClassVar[dict[str, str]] = {}
     micro_batches: ClassVar[MicroBatchSizes] = MicroBatchSizes(usual=4096, largest=16384)
+    # What a rank holds without a model. On an accelerator it is an unmeasured allowance for the driver and NCCL.
+    process_bytes: ClassVar[int] = 2 << 30
     # The number of logits that the output head works on at a time.
     head_tile: ClassVar[int] = 1 << 24
     # The bytes of logits that the output head keeps for the backward pass, which saves a matmul.
@@ -92,9 +94,16 @@ class Backend(ABC):
         """Returns the most ranks that this node can hold, or None if there is no limit."""
 
     @classmethod
-    @abstractmethod
     def profile(cls) -> DeviceProfile:
         """Describes this kind of device for the memory estimate. It works on a machine without such a device."""
+        return DeviceProfile(
+            process=cls.process_bytes,
+            allocator_overhead=1.15,
+            micro_batches=cls.micro_batches,
+            head_tile=cls.head_tile,
+            kept_logits=cls.kept_logits,
+            scan_block=cls.scan_block,
+        )
 
     @abstractmethod
     def memory(self, ranks: int) -> int:
@@ -239,18 +248,6 @@ class Accelerator(Backend):
 
     def device_count(self) -> int:
         return self.api.device_count()
-
-    @classmethod
-    def profile(cls) -> DeviceProfile:
-        # Allowances for the driver's context, the collectives' buffers and fragmentation. None of them is measured.
-        return DeviceProfile(
-            process=2 << 30,
-            allocator_overhead=1.15,
-            micro_batches=cls.micro_batches,
-            head_tile=cls.head_tile,
-            kept_logits=cls.kept_logits,
-            scan_block=cls.scan_block,
-        )
 
     def memory(self, ranks: int) -> int:
         return self.api.get_device_properties(self.device.index).total_memory

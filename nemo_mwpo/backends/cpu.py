@@ -6,6 +6,7 @@ import platform
 import resource
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -28,6 +29,7 @@ class CPU(Backend):
     # The small blocks that glibc caches keep freed tensors from merging, so that FSDP2's buffers grow the heap.
     rank_environment: ClassVar[dict[str, str]] = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
     micro_batches = MicroBatchSizes(usual=1024, largest=8192)
+    process_bytes = 540 << 20
     head_tile = 1 << 20
     kept_logits = 128 << 20
     attention_block = 128
@@ -38,16 +40,7 @@ class CPU(Backend):
 
     @classmethod
     def profile(cls) -> DeviceProfile:
-        return DeviceProfile(
-            process=540 << 20,
-            allocator_overhead=1.15,
-            micro_batches=cls.micro_batches,
-            head_tile=cls.head_tile,
-            kept_logits=cls.kept_logits,
-            scan_block=cls.scan_block,
-            is_host=True,
-            has_bf16_matmul=_has_bf16_matmul(),
-        )
+        return replace(super().profile(), is_host=True, has_bf16_matmul=_has_bf16_matmul())
 
     def memory(self, ranks: int) -> int:
         return host_memory() // ranks

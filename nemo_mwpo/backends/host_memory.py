@@ -1,5 +1,6 @@
 """Finds how much host memory the processes of a job may use on this node."""
 
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,13 @@ def host_memory(root: Path = Path("/")) -> int:
     It is the total and not what is free, so that the same command always makes the same choices.
     """
     return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
+
+
+def free_host_memory() -> int:
+    """Returns the bytes that a job can count on now. Under ``ulimit -v``, which is hard to foresee, that is none."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return 0
+    return min(host_memory(), psutil.virtual_memory().available)
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

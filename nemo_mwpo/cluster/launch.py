@@ -110,6 +110,12 @@ def become_a_rank(devices: int, nodes: int = 1, available: int | None = None) ->
         choose_interface()
 
 
+def require_devices(devices: int, available: int | None) -> None:
+    """Raises if this node has fewer than ``devices``. ``available`` is None where there is no limit."""
+    if available and devices > available:
+        raise UserError(f"devices={devices}, but this machine has {available}.")
+
+
 def start_local_ranks(devices: int | None, available: int | None, check: Callable[[int], object] | None = None) -> None:
     """Validates the ``devices`` setting and calls `become_a_rank`.
 
@@ -120,8 +126,8 @@ def start_local_ranks(devices: int | None, available: int | None, check: Callabl
         devices = per_node
     if devices < 1:
         raise UserError(f"devices={devices} must be at least 1.")
-    if started_ranks() is None and available and devices > available:
-        raise UserError(f"devices={devices}, but this machine has {available}.")
+    if started_ranks() is None:
+        require_devices(devices, available)
     if check is not None:
         check(devices * nodes)
     become_a_rank(devices, nodes, available)

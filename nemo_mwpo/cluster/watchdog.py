@@ -8,6 +8,7 @@ another job.
 
 import faulthandler
 import json
+import math
 import os
 import threading
 import time
@@ -45,6 +46,7 @@ class Watchdog:
         self._changes: dict[str, tuple[int, float]] = {}  # Each counter's last value, and when that was first seen.
         self._own_progress = 0
         self._answered = 0
+        self._warned_at = -math.inf  # on that clock
         self._handled: dict[str, int] = {}  # For each alarm, the counter's value when it last went off.
 
     def start(self) -> None:
@@ -133,11 +135,11 @@ class Watchdog:
         has_alarm = alarms != self._handled.get("alarms", 0)
         self._handled["alarms"] = alarms
         # The ranks' alarms go off one after another, and the first is enough.
-        is_fresh = self._answered == 0 or self._unchanged_for("asked", self._answered) >= _NAME_AFTER * self.timeout
+        is_fresh = self._clock - self._warned_at >= _NAME_AFTER * self.timeout
         if (self._is_due("name", progress, _NAME_AFTER) or has_alarm) and is_fresh:
             reports, limit = self._ask(), _NAME_AFTER * self.timeout
             if not _has_recovered(reports, limit / 2):
-                finding = _describe(reports)
+                self._warned_at, finding = self._clock, _describe(reports)
                 self._store.set("finding", finding)
                 warn(f"warning: A rank has made no progress for {limit:g} seconds. {finding}")
         if self._is_due("end", progress, _END_AFTER) and self._ends_stuck:

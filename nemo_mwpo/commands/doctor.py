@@ -11,10 +11,11 @@ from nemo_mwpo.cluster.environment import use_backend_for_ranks
 from nemo_mwpo.cluster.launch import start_local_ranks
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.compose import keys_of, parser_for, read_settings
+from nemo_mwpo.config.overrides import key_of
 from nemo_mwpo.console import say
 from nemo_mwpo.doctor import numerics, step
 from nemo_mwpo.errors import UserError
-from nemo_mwpo.runs.folder import versions
+from nemo_mwpo.versions import versions
 
 _COLLECTIVE_TIMEOUT_SECONDS = 120
 
@@ -23,7 +24,7 @@ def main(arguments: list[str]) -> None:
     parser = parser_for("doctor", "Test this machine against the plain computation, or all nodes of a launcher's job.")
     overrides = parser.parse_args(arguments).overrides
     settings = read_settings(overrides)
-    unknown = {text.lstrip("+").partition("=")[0] for text in overrides} - keys_of("doctor").keys()
+    unknown = {key_of(text) for text in overrides} - keys_of("doctor").keys()
     if unknown:
         raise UserError(f"doctor has no setting {min(unknown)}. It takes backend and devices.")
     backend = use_backend_for_ranks(settings.backend, splits_layers=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, redirect_stdout
 
 from nemo_mwpo.config.compose import Keys, parser_for, read_settings
-from nemo_mwpo.config.overrides import as_typed
+from nemo_mwpo.config.overrides import as_typed, key_of
 from nemo_mwpo.config.settings import Settings
-from nemo_mwpo.console import say
+from nemo_mwpo.console import aligned, say
 from nemo_mwpo.engine.input_loading import open_models, read_data
 from nemo_mwpo.engine.layout.advice import count_devices, why_nothing_fits
 from nemo_mwpo.engine.layout.choice import as_arguments, describe_layout, layout_search
@@ -35,9 +35,9 @@ def main(arguments: list[str]) -> None:
     parser = parser_for("plan", description, _KEYS)
     parser.add_argument("--json", action="store_true", help="print each layout's settings and estimates as JSON")
     options = parser.parse_intermixed_args(arguments)
-    overrides = [text for text in options.overrides if _override_key(text) != "nodes"]
+    overrides = [text for text in options.overrides if key_of(text) != "nodes"]
     settings = read_settings(overrides)
-    nodes = _parse_nodes([text for text in options.overrides if _override_key(text) == "nodes"])
+    nodes = _parse_nodes([text for text in options.overrides if key_of(text) == "nodes"])
     if not settings.model.name:
         raise UserError("Planning needs model.name, or a recipe.")
     with redirect_stdout(sys.stderr) if options.json else nullcontext():
@@ -51,10 +51,6 @@ def main(arguments: list[str]) -> None:
             say("\n".join(["", *lines, "", f"To train with the first:\n  {command}"]))
     if options.json:
         print(json.dumps({"layouts": [_as_json(search, layout) for layout in layouts]}))
-
-
-def _override_key(argument: str) -> str:
-    return argument.lstrip("+").partition("=")[0]
 
 
 def _parse_nodes(arguments: Sequence[str]) -> int:
@@ -136,8 +132,7 @@ def _format_table(search: LayoutSearch, layouts: Sequence[Layout]) -> str:
         settings, memory = layout.keys(), layout.memory
         figures = f"{layout.step.total:.3g}", _hours(search.job_seconds(layout) / 3600), f"{memory.total / 2**30:.1f}"
         rows.append([*(as_typed(settings[key]) if key in settings else "" for key in keys), *figures, memory.phase])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    lines = aligned(rows)
     if len(layouts) > _LAYOUTS_SHOWN:
         lines.append(f"and {len(layouts) - _LAYOUTS_SHOWN} more, which --json lists")
     return "\n".join(lines)
@@ -147,7 +142,7 @@ def _train_command(search: LayoutSearch, layout: Layout, overrides: Sequence[str
     """Returns the shell command that trains with ``layout`` and the user's other overrides."""
     machine, keys = search.machine, layout.keys()
     launcher = f"srun --nodes={machine.nodes} --ntasks-per-node={machine.devices} " if machine.nodes > 1 else ""
-    given = [text for text in overrides if _override_key(text) not in keys]
+    given = [text for text in overrides if key_of(text) not in keys]
     if not search.settings.data.train:
         given.append("data.train=FILE")
     return f"{launcher}nemo-mwpo train {shlex.join(given)} {as_arguments(keys)}"

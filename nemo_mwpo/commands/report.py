@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from nemo_mwpo.atomic import writing
 from nemo_mwpo.console import say
 from nemo_mwpo.destinations import require_local
 from nemo_mwpo.errors import UserError
@@ -15,7 +16,6 @@ from nemo_mwpo.report.reading.groups import read_groups, read_sweep_folders
 from nemo_mwpo.report.rounds import rounds_as_json, rounds_lines
 from nemo_mwpo.report.text.answer import answer_lines
 from nemo_mwpo.report.text.status import status_lines
-from nemo_mwpo.runs.folder import writing
 from nemo_mwpo.runs.rounds import RoundsRecord
 
 

@@ -71,7 +71,7 @@ def expand_sweep(arguments: Sequence[str], fixed: Collection[str]) -> dict[str, 
     """Returns the arguments of each run of a Hydra multirun, by folder name. Keys in ``fixed`` cannot vary."""
     choices = [list(dict.fromkeys(_choices(argument))) for argument in arguments]
     for argument, values in zip(arguments, choices, strict=True):
-        if len(values) > 1 and argument.lstrip("+").partition("=")[0] in fixed:
+        if len(values) > 1 and key_of(argument) in fixed:
             raise UserError(f"{argument} cannot vary within a sweep. Give it one value.")
     if math.prod(map(len, choices)) > MAX_RUNS:
         raise UserError(f"The sweep has too many runs: the limit is {MAX_RUNS:,}. Split it.")
@@ -185,3 +185,8 @@ def typed_settings(schema: type[T], values: Mapping[str, object], prefix: str = 
         raise UserError(f"There is no setting {key}.{suggestion}") from error
     except OmegaConfBaseException as error:
         raise UserError(f"{prefix}{error.full_key or 'A setting'}: {str(error).splitlines()[0]}.") from error
+
+
+def key_of(argument: str) -> str:
+    """Returns the key of a KEY=VALUE argument, without any of Hydra's plus signs."""
+    return argument.lstrip("+").partition("=")[0]

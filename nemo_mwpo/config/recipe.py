@@ -16,8 +16,8 @@ from nemo_mwpo.data.files.hub_sets import at_recorded_commit
 from nemo_mwpo.errors import UserError, suggest
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.revisions import at_revision, pin
-from nemo_mwpo.runs.folder import versions
 from nemo_mwpo.runs.resume.recorded import COMMITS, recorded_commits
+from nemo_mwpo.versions import versions
 
 _UNREADABLE = (OSError, UnicodeError, AssertionError, AttributeError, TypeError, yaml.YAMLError, OmegaConfBaseException)
 _OTHER_SPACES = re.compile(r"[\u00a0\u2000-\u200b\u202f\u3000]")

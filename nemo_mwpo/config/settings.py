@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 
 from nemo_mwpo.backends.rates import DEVICE_MODELS
 from nemo_mwpo.data.settings import DataSettings
@@ -16,11 +17,11 @@ from nemo_mwpo.errors import UserError
 from nemo_mwpo.methods import Method, make_method
 from nemo_mwpo.runs.best import DEFAULT_METRIC, DIRECTIONS
 from nemo_mwpo.runs.dashboards import MlflowSettings, WandbSettings
-from nemo_mwpo.runs.stopping import seconds
 
 # The `Method` objects that a Python caller has passed to this job, by name. Settings hold only what YAML can.
 method_objects: dict[str, Method] = {}
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 DEFAULT_SAMPLE_TOKENS = 512
 # The default optim.lr, by what is learnt and by which weights learn it. docs/training.md has the reasons.
 DEFAULT_RATES = {
@@ -128,7 +129,7 @@ class TrainSettings:
     @property
     def itemsize(self) -> int:
         """The bytes in a weight or an activation."""
-        return 2 if self.precision == "bf16" else 4
+        return DTYPES[self.precision].itemsize
 
     @property
     def recomputes(self) -> bool:
@@ -183,6 +184,11 @@ class ParallelSizes:
     sequence: bool = False
     shards: int = 1  # the data-parallel ranks that share one copy of a transformers model's weights
     expert_tensor: int = 1  # the ranks that share each expert's matrices; it divides `tensor`
+
+    @property
+    def sequence_shards(self) -> int:
+        """The tensor-parallel ranks that divide the tokens among them, outside the tensor-parallel region."""
+        return self.tensor if self.sequence else 1
 
 
 @dataclass
@@ -311,3 +317,13 @@ class Settings:
         if self.method["name"] in method_objects:
             return method_objects[self.method["name"]]
         return make_method(self.method["name"], **{key: value for key, value in self.method.items() if key != "name"})
+
+
+def seconds(key: str, duration: str) -> float:
+    """Parses a duration: ``90``, ``30m``, ``4h``, ``[[DAYS:]HOURS:]MINUTES:SECONDS``, or Slurm's ``DAYS-…``."""
+    if match := re.fullmatch(r"(\d+\.?\d*)([smhd]?)", duration):
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if re.fullmatch(r"((\d+[:-])?\d+:)?\d+:\d+", duration):
+        parts = reversed(re.split("[:-]", duration))
+        return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+    raise UserError(f"{key}={duration} is not a length of time. Write seconds, or 30m, 4h or 03:50:00.")

@@ -17,13 +17,14 @@ from nemo_mwpo.data.settings import DataSettings
 from nemo_mwpo.data.tokens.rules import TokenRules
 from nemo_mwpo.engine.checkpoint import format1
 from nemo_mwpo.engine.implementations import implementation_of
-from nemo_mwpo.engine.input_loading import check_weights, download, fetch_inputs, fetch_weights, read_inputs
+from nemo_mwpo.engine.input_loading import check_weights, fetch_inputs, fetch_weights, read_inputs
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.layout.checks import data_parallel_size
 from nemo_mwpo.engine.layout.choice import choose_layout
 from nemo_mwpo.engine.layout.layout import Layout
 from nemo_mwpo.engine.layout.machine import running_machine
 from nemo_mwpo.engine.megatron_setup import require_library_versions, set_up_megatron
+from nemo_mwpo.engine.weight_files import download
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.hub_answers import keeping_hub_answers
 from nemo_mwpo.models.source import ModelSource

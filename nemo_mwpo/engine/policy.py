@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.stopwatch import Stopwatch
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.data.batches.micro_batches import MicroBatcher
@@ -30,7 +31,7 @@ from nemo_mwpo.models.source import ModelSource
 from nemo_mwpo.models.weight import Weight
 from nemo_mwpo.patches.megatron.pipeline_shapes import KnownShapes
 from nemo_mwpo.scoring.store import PAIR_SCORES_SHAPE
-from nemo_mwpo.scoring.sums import all_reduce, response_sums
+from nemo_mwpo.scoring.sums import response_sums
 
 Result = TypeVar("Result")
 # Takes a micro-batch's indices in the batch, its scores [pairs, 2, 2] and its token counts [pairs, 2].
@@ -171,14 +172,11 @@ class Policy:
         if self.parallel.pipeline == 1:
             return {}
         groups = ProcessGroupCollection.use_mpu_process_groups()
-        shards = self.parallel.tensor if self.parallel.sequence else 1
+        shards = self.parallel.sequence_shards
         shapes = [(len(pack.tokens) // shards, 1, self.config.hidden_size) for pack in packs]
         return {"p2p_communicator": KnownShapes(groups.pp, self.config, shapes), "pg_collection": groups}
 
     def _padded(self, tokens: int) -> int:
         """Rounds a micro-batch's length up to what the layout and the backend's kernels need."""
-        multiple = self.parallel.context
-        if self.parallel.sequence:
-            multiple *= self.parallel.tensor
-        multiple = math.lcm(multiple, current_backend().row_multiple)
+        multiple = math.lcm(self.parallel.context * self.parallel.sequence_shards, current_backend().row_multiple)
         return math.ceil(max(1, tokens) / multiple) * multiple

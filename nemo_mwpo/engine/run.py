@@ -20,8 +20,8 @@ from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.runs.collapse import Health
 from nemo_mwpo.runs.folder import CHECKPOINTS, RunFolder
+from nemo_mwpo.runs.memory import within_memory
 from nemo_mwpo.runs.resume.earlier import end_restart
-from nemo_mwpo.runs.stopping import within_memory
 from nemo_mwpo.scoring.fixed_scores import OutOfTime
 
 Follow = Callable[[Json], None]  # is called with each new line of metrics

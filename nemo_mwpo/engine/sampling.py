@@ -11,7 +11,7 @@ from nemo_mwpo.data.tokens.pairs import PairSet
 from nemo_mwpo.engine.loaded_model import CannotReply
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.runs.stopping import within_memory
+from nemo_mwpo.runs.memory import within_memory
 from nemo_mwpo.runs.texts import Decoder
 
 

@@ -14,11 +14,11 @@ from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.data.batches.mismatched import Mismatched
-from nemo_mwpo.data.batches.order import sharing_batches
+from nemo_mwpo.data.batches.order import held_out_batches, sharing_batches
 from nemo_mwpo.data.tokens.pairs import PairSet
-from nemo_mwpo.engine.input_loading import unchanged_weights
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.policy import Policy
+from nemo_mwpo.engine.weight_files import unchanged_weights
 from nemo_mwpo.methods import Method, PairScores
 from nemo_mwpo.models.source import ModelSource
 from nemo_mwpo.scoring.fixed_scores import Scorer, ScoringRequest, check_finite, fixed_scores
@@ -60,7 +60,7 @@ class ScoredSet:
         pairs = inputs.data.get("validation")
         if pairs is None:
             return None
-        batches = sharing_batches(pairs, np.arange(len(pairs)), batch_size)
+        batches = held_out_batches(pairs, batch_size)
         return cls(inputs.method, pairs, batches, mismatch_across_batches=True)
 
     def scoring_requests(self, steps: slice | None = None) -> list[ScoringRequest]:

@@ -31,6 +31,11 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
+def writer_count(size: int, ranks: int) -> int:
+    """Returns how many of ``ranks`` share the export of a model of ``size`` bytes."""
+    return min(ranks, max(1, size // MIN_BYTES_PER_WRITER))
+
+
 def write_adapter(folder: Path, adapter: Adapter, model: ModelSource, metadata_files: Mapping[str, bytes]) -> None:
     """Writes an adapter of ``model`` with its tokenizer. The base is named by absolute path, or by id and commit.
 

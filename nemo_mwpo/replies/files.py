@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 
-from nemo_mwpo.atomic import atomic_write, remove_abandoned
+from nemo_mwpo.atomic import atomic_write, remove_abandoned, writing
 from nemo_mwpo.cache import digest_of
 from nemo_mwpo.data.files.row import Row
 from nemo_mwpo.data.files.sources import find_sources
@@ -16,7 +16,6 @@ from nemo_mwpo.data.unusable import Unusable
 from nemo_mwpo.destinations import require_local
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.runs.folder import writing
 
 # The columns that identify a row's prompt. The last three are ours, for a prompt that is more than a question.
 PROMPT_COLUMNS = ("instruction", "messages", "tools", "chat_template_kwargs")

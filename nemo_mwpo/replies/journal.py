@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 
+from nemo_mwpo.atomic import writing
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.runs.folder import writing
 
 
 class Journal:

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Callable, Sequence
 
+from nemo_mwpo.config.overrides import key_of
 from nemo_mwpo.errors import UserError, suggest
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.replies.endpoint import Endpoint
@@ -30,7 +31,7 @@ def add_settings(parser: argparse.ArgumentParser, keys: Sequence[str]) -> None:
 def check_overrides(overrides: Sequence[str], keys: Sequence[str]) -> None:
     """Refuses an override outside ``keys``. Any other of `train`'s settings would be accepted, and do nothing."""
     for override in overrides:
-        key = override.partition("=")[0].lstrip("+")
+        key = key_of(override)
         if not any(f"{key}.".startswith(f"{known}.") for known in keys):
             raise UserError(f"This command has no setting {key}.{suggest(key, keys)} It takes {', '.join(keys)}.")
 

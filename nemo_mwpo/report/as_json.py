@@ -1,6 +1,5 @@
 """Converts the report to the JSON that ``--json`` prints. docs/report.md lists the keys."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
@@ -98,8 +97,7 @@ def _metrics(values: Mapping[str, Estimate], is_difference: bool = False) -> Jso
 
 
 def _estimate(estimate: Estimate | None, is_difference: bool = False) -> Json | None:
-    """Returns the value and its interval. An infinite bound becomes null, since JSON has no infinity."""
+    """Returns the value and its interval."""
     if estimate is None:
         return None
-    numbers = {key: value if math.isfinite(value) else None for key, value in asdict(estimate).items()}
-    return numbers | ({"beyond_noise": estimate.excludes_zero} if is_difference else {})
+    return estimate.as_json() | ({"beyond_noise": estimate.excludes_zero} if is_difference else {})

@@ -4,8 +4,9 @@ Pairs that share a prompt are correlated: a ranked row of 9 responses makes 36 p
 sampled is the prompt, and variances are cluster-robust. scripts/interval_coverage.py measures the coverage.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -43,6 +44,10 @@ class Estimate:
     value: float
     low: float
     high: float
+
+    def as_json(self) -> dict[str, float | None]:
+        """An infinite bound becomes null, since JSON has no infinity."""
+        return {key: value if math.isfinite(value) else None for key, value in asdict(self).items()}
 
     @property
     def excludes_zero(self) -> bool:

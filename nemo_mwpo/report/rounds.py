@@ -1,12 +1,11 @@
 """Reports on a folder of `nemo-mwpo rounds`: the held-out reward and the replies' length by round."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+from nemo_mwpo.console import aligned
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.report.intervals import mean_estimate
 from nemo_mwpo.runs.rounds import Round, RoundsRecord
@@ -33,10 +32,7 @@ def rounds_as_json(record: RoundsRecord, folder: Path) -> Json:
 
 def rounds_lines(report: Json) -> Iterator[str]:
     """Yields the table of `rounds_as_json`'s ``report``, and then its conclusions."""
-    table = [COLUMNS, *map(cells, report["rounds"])]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
+    yield from aligned([COLUMNS, *map(cells, report["rounds"])])
     yield ""
     yield from conclusions(report)
 
@@ -70,4 +66,4 @@ def _estimate(entry: Round, baseline: Round | None) -> Json | None:
     values = values[~np.isnan(values)]
     if not len(values):
         return None
-    return {key: value if math.isfinite(value) else None for key, value in asdict(mean_estimate(values)).items()}
+    return mean_estimate(values).as_json()

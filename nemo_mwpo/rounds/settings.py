@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from nemo_mwpo.config.compose import read_settings
-from nemo_mwpo.config.overrides import parse_override, typed_settings
+from nemo_mwpo.config.overrides import key_of, parse_override, typed_settings
 from nemo_mwpo.config.settings import Settings, require_at_least, require_one_of
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.replies.generating.sampling import Sampling
@@ -67,7 +67,7 @@ def read_rounds_settings(arguments: Sequence[str]) -> tuple[RoundsSettings, Sett
     """Returns the ``rounds`` settings among the ``KEY=VALUE`` arguments, and those of `train`."""
     values, others = {}, []
     for argument in arguments:
-        key = argument.partition("=")[0].lstrip("+")
+        key = key_of(argument)
         if key in NOT_TAKEN:
             raise UserError(f"`rounds` takes no {key}. {NOT_TAKEN[key]}")
         if key.startswith(PREFIX):

@@ -12,7 +12,7 @@ from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.runs.folder import MODEL
 from nemo_mwpo.runs.rounds import BEST_MODEL, HELD_OUT_PAIRS, HELD_OUT_REPLIES
-from nemo_mwpo.runs.stopping import job_age
+from nemo_mwpo.runs.stopping import is_older, job_age
 
 
 class Paused(Exception):
@@ -24,7 +24,7 @@ class Collapsed(Exception):
 
 
 def pause_if_due(settings: Settings) -> None:
-    if signals.was_warned() or job_age() >= settings.train.time_limit:
+    if signals.was_warned() or is_older(settings.train.time_limit):
         raise Paused
 
 

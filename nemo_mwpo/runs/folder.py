@@ -3,21 +3,18 @@
 import json
 import math
 import os
-import platform
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from importlib.metadata import distributions, version
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import yaml
 
-from nemo_mwpo.atomic import atomic_write, remove_abandoned
+from nemo_mwpo.atomic import atomic_write, remove_abandoned, writing
 from nemo_mwpo.console import is_first_rank
-from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.methods import PairScores
+from nemo_mwpo.versions import versions
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -34,7 +31,6 @@ WATCHED = f"{VALIDATIONS}/training-pairs.jsonl"  # with nothing held out: a few 
 PROGRESS = "run_progress.json"
 RECORDS = (CONFIG, METRICS, DROPPED, HELD_OUT, VALIDATIONS, PROGRESS)  # what a restart moves aside
 Origin = tuple[str | None, int | None]  # a pair's file and row
-_PACKAGES = ("nemo-mwpo", "torch", "transformers", "megatron-core", "nemo-toolkit", "nemo-aligner")
 
 
 def validation_at(step: int) -> str:
@@ -45,21 +41,6 @@ def validation_at(step: int) -> str:
 def checkpoint_at(step: int) -> str:
     """Returns the name, within `CHECKPOINTS`, of the checkpoint that `train` saves after ``step``."""
     return f"step-{step:06}"
-
-
-def versions() -> dict[str, str]:
-    """Returns the versions of Python and of the installed packages that can change a run's result."""
-    installed = {package: version(package) for package in _PACKAGES if any(distributions(name=package))}
-    return {"python": platform.python_version(), **installed}
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write ``path``, such as a full disk, into a `UserError`."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error}. What was saved earlier is untouched.") from error
 
 
 class RunFolder:

@@ -4,10 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from nemo_mwpo.atomic import atomic_write
+from nemo_mwpo.atomic import atomic_write, writing
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.runs.folder import writing
 
 RECORD = "rounds.json"
 # In round-N/, beside the files of its run of `train`. round-0/ has only the last two, for the starting model.
@@ -72,6 +71,8 @@ class RoundsRecord:
             if fields.pop("format") > _FORMAT:
                 raise UserError(f"{path} is from a later release of nemo-mwpo. Upgrade to read it.")
             return RoundsRecord(**fields | {"rounds": [Round(**entry) for entry in fields["rounds"]]})
+        except UserError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not a record of `nemo-mwpo rounds`, or is damaged: {error!r}") from error
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from nemo_mwpo.atomic import partial_for, publish, remove_abandoned
+from nemo_mwpo.atomic import partial_for, publish, remove_abandoned, writing
 from nemo_mwpo.cluster.world import World
-from nemo_mwpo.runs.folder import writing
 
 
 @contextmanager

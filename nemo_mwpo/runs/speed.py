@@ -8,8 +8,8 @@ import numpy as np
 import torch.distributed as dist
 
 from nemo_mwpo.backends import current_backend
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.scoring.metrics import Metrics
-from nemo_mwpo.scoring.sums import all_reduce
 
 # The metrics that differ between two runs of one job
 MEASURED = ("pairs_per_second", "tokens_per_second", "mfu", "slowest_rank", "slowest_rank_ratio", "peak_memory")

@@ -1,19 +1,13 @@
-"""Decides when a job must stop for its time limit or a signal, and reports running out of memory."""
+"""Decides when a job must stop for its time limit or a signal."""
 
-import os
-import re
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 
 import psutil
 import torch
 
 from nemo_mwpo.backends import current_backend
-from nemo_mwpo.backends.out_of_memory import is_out_of_memory
 from nemo_mwpo.cluster import signals
-from nemo_mwpo.errors import RankError, UserError
-from nemo_mwpo.scoring.metrics import global_max
+from nemo_mwpo.cluster.collectives import global_max
 
 _began: float | None = None
 
@@ -47,29 +41,3 @@ def is_older(limit: float) -> bool:
 def stopped_in_time(step: int, steps: int) -> str:
     """Returns the message for a job that has saved and stopped before its last step."""
     return f"Stopped in time, after step {step} of {steps}. Run the same command to go on."
-
-
-@contextmanager
-def within_memory(what: str, advice: str) -> Iterator[None]:
-    """Turns running out of memory into a `RankError`, since the other ranks may be waiting in a collective."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RankError(f"{what} does not fit in memory on rank {os.environ.get('RANK', 0)}. {advice}") from error
-
-
-def dry_run_guard(what: str, advice: str) -> AbstractContextManager[None]:
-    """Reports running out of memory in the dry run of the longest batch, which comes before any training."""
-    return within_memory(f"The longest {what}", advice)
-
-
-def seconds(key: str, duration: str) -> float:
-    """Parses a duration: ``90``, ``30m``, ``4h``, ``[[DAYS:]HOURS:]MINUTES:SECONDS``, or Slurm's ``DAYS-…``."""
-    if match := re.fullmatch(r"(\d+\.?\d*)([smhd]?)", duration):
-        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if re.fullmatch(r"((\d+[:-])?\d+:)?\d+:\d+", duration):
-        parts = reversed(re.split("[:-]", duration))
-        return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
-    raise UserError(f"{key}={duration} is not a length of time. Write seconds, or 30m, 4h or 03:50:00.")

@@ -16,7 +16,7 @@ from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.blocked_attention import LOG2_E
 from nemo_mwpo.backends.kernels.fusion import fusable_in_tiles
 from nemo_mwpo.backends.kernels.main_grads import claim_main_grad
-from nemo_mwpo.scoring.sums import Group, all_reduce
+from nemo_mwpo.cluster.collectives import Group, all_reduce
 
 _MAX_UNMERGED_TILES = 16  # Beyond this many, the tiles' statistics are merged to save memory.
 _MIN_TOKENS_AT_ONCE = 256  # Fewer tokens would not repay reading the weight again.

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nemo_mwpo.cluster.collectives import Group, all_reduce, global_max
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.methods import Method, PairScores
-from nemo_mwpo.scoring.sums import Group, all_reduce
 
 Columns = dict[str, Tensor]  # each metric's value for each pair, as [pairs]
 Metrics = dict[str, float | None]
@@ -47,7 +47,7 @@ METRICS = (
     "peak_memory",
 )
 # These are averaged over the pairs in which the reference prefers the rejected response, which HyPO calls pessimistic.
-_OVER_PESSIMISTIC_PAIRS = ("pessimistic_agreement", "pessimistic_margin")
+OVER_PESSIMISTIC_PAIRS = ("pessimistic_agreement", "pessimistic_margin")
 _OVER_DESIRABLE, _OVER_UNDESIRABLE = ("chosen_logp", "chosen_tokens"), ("rejected_logp", "rejected_tokens")
 _ROUNDING = 4  # units in the last place, by which a log-probability may differ between two packings
 _BY_SOURCE = ("pairs", "loss", "unweighted_loss", "agreement", "reward_accuracy", "absolute_margin")
@@ -174,7 +174,7 @@ def global_totals(
 ) -> tuple[dict[str, float], int | None]:
     """Returns `global_sums`, and the index of a pair on any rank whose score is not finite, or None.
 
-    ``batches[0]`` holds the metrics of `no_scores`, and ``indices[i]`` holds the pair indices of ``batches[i + 1]``.
+    ``batches[0]`` holds the metrics of zero pairs, and ``indices[i]`` holds the pair indices of ``batches[i + 1]``.
     """
     sums = global_sums(batches, groups)
     if not sums["non_finite"]:
@@ -210,7 +210,7 @@ def check_norm(norm: float, step: int) -> float:
 def means(sums: Mapping[str, float]) -> Metrics:
     """Turns the sums of any number of steps into means. A metric that applies to no pair is None."""
     metrics: Metrics = dict.fromkeys(METRICS)
-    counts = dict.fromkeys(_OVER_PESSIMISTIC_PAIRS, sums.get("pessimistic_share", 0))
+    counts = dict.fromkeys(OVER_PESSIMISTIC_PAIRS, sums.get("pessimistic_share", 0))
     if "desirable_share" in sums:
         counts |= dict.fromkeys(_OVER_DESIRABLE, sums["desirable_share"])
         counts |= dict.fromkeys(_OVER_UNDESIRABLE, sums["pairs"] - sums["desirable_share"])
@@ -228,13 +228,6 @@ def means(sums: Mapping[str, float]) -> Metrics:
 def metrics_of(method: Method, scores: PairScores) -> Metrics:
     """Returns the mean metrics of ``scores``, without any communication."""
     return means(global_sums([pair_metrics(method, scores)], []))
-
-
-def global_max(value: int, device: torch.device, groups: Iterable[Group]) -> int:
-    largest = torch.tensor([value], dtype=torch.int64, device=device)
-    for group in groups:
-        all_reduce(largest, group, torch.distributed.ReduceOp.MAX)
-    return int(largest)
 
 
 def summary(metrics: Mapping[str, float | None]) -> str:

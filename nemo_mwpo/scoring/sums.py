@@ -4,17 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-Group = dist.ProcessGroup | None
-
-
-def all_reduce(tensor: Tensor, group: Group, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
-    """All-reduces ``tensor`` in place over the process group, and returns it."""
-    if group is not None and group.size() > 1:
-        dist.all_reduce(tensor, op=op, group=group)
-    return tensor
+from nemo_mwpo.cluster.collectives import Group, all_reduce
 
 
 class _AllReduceForward(torch.autograd.Function):

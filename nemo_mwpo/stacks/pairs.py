@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from nemo_mwpo.methods import Method, PairScores
-from nemo_mwpo.scoring.metrics import Columns, pair_metrics
+from nemo_mwpo.scoring.metrics import OVER_PESSIMISTIC_PAIRS, Columns, pair_metrics
 
 
 def pair_columns(
@@ -54,7 +54,7 @@ class Objective:
         sums["preference_loss"] = sums["loss"]
         for name in sums.keys() & {"loss", "unweighted_loss"}:
             sums[name] = self.weight * (multiplier * columns[name]).sum() + sft
-        # Both stacks divide by the count of all pairs, but these two are means over the pessimistic pairs only.
-        for name in ("pessimistic_agreement", "pessimistic_margin"):
+        # Both stacks divide by the count of all pairs, but these are means over the pessimistic pairs only.
+        for name in OVER_PESSIMISTIC_PAIRS:
             sums[f"{name}_x_share"] = sums.pop(name)
         return sums

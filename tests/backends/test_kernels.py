@@ -14,7 +14,7 @@ from nemo_mwpo import UserError
 from nemo_mwpo.backends import Segments
 from nemo_mwpo.backends.ascend import Ascend
 from nemo_mwpo.backends.cpu import CPU
-from nemo_mwpo.backends.kernels.elementwise import GatedActivation, RoPE
+from nemo_mwpo.backends.kernels.elementwise import GatedActivation, RoPE, WeightedActivation
 
 
 def modeling(family):
@@ -142,7 +142,7 @@ def test_clamped_swiglu_is_that_of_gpt_oss(rows):
     both = (4 * torch.randn(rows, 10)).round().div(2).requires_grad_()  # Some are at the limit.
     theirs = partial(modeling("gpt_oss").GptOssExperts._apply_gate, SimpleNamespace(alpha=1.702, limit=2.0))
     assert_same(
-        lambda x: GatedActivation.apply(x, "silu", (1.702, 2.0)),
+        lambda x: WeightedActivation.apply(x, torch.ones(rows, 1), "silu", (1.702, 2.0)),
         lambda x: theirs(torch.stack(x.chunk(2, 1), 2).flatten(1)),
         [both],
     )

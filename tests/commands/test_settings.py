@@ -4,9 +4,8 @@ from nemo_mwpo import UserError
 from nemo_mwpo.config.compose import read_settings
 from nemo_mwpo.config.overrides import expand_sweep
 from nemo_mwpo.config.recipe import recipes
-from nemo_mwpo.config.settings import OptimSettings
+from nemo_mwpo.config.settings import OptimSettings, seconds
 from nemo_mwpo.methods import method_names
-from nemo_mwpo.runs.stopping import seconds
 
 
 def test_the_defaults_are_the_papers():

@@ -84,7 +84,7 @@ def grouped_matmul(x):
     groups = [slice(*ends) for ends in itertools.pairwise([0, *x.group_list.tolist()])]
     if x.group_type == 0:
         return [torch.cat([left[rows] @ matrix for rows, matrix in zip(groups, right, strict=True)])]
-    assert x.group_type == 2 and left.T.is_contiguous()
+    assert x.group_type == 2 and left.T.is_contiguous()  # Only MindSpeed documents this mode.
     return [torch.stack([left[:, rows] @ right[rows] for rows in groups])]
 
 
@@ -178,7 +178,7 @@ def test_a_wrong_operator_is_left_though_the_first_call_would_not_show_it(docume
 
     with backend_with(documented, npu_swiglu_backward=swapped):
         for grad_output in (torch.zeros(5, 8), torch.ones(5, 8)):
-            fusables.assert_is_plain(elementwise.gated_backward, torch.randn(5, 16), grad_output, "silu", None)
+            fusables.assert_is_plain(elementwise.gated_backward, torch.randn(5, 16), grad_output, "silu")
     assert capsys.readouterr().out.count("The fast path for gated_backward is off") == 1
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import shutil
 import weakref
 from functools import partial
@@ -82,9 +83,14 @@ def allocate_too_much(*_):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-def test_the_longest_micro_batch_is_tried_before_the_reference_pass(job):
-    """On a CPU that is skipped if there is ample memory, but not on the user's word."""
-    outcome = job.run("device_memory=1000GB", function=partial(disturbed, "run", allocate_too_much))
+def with_limited_addresses(*arguments):
+    resource.setrlimit(resource.RLIMIT_AS, (2**50, resource.RLIM_INFINITY))
+    disturbed("run", allocate_too_much, *arguments)
+
+
+def test_the_longest_micro_batch_is_tried_before_the_reference_pass_unless_memory_is_ample(job):
+    job.run(function=partial(disturbed, "run", allocate_too_much)).refused("The job does not fit in memory")
+    outcome = job.run(function=with_limited_addresses)
     outcome.refused("The longest micro-batch (with", "does not fit in memory")
     assert not (job.folder / "cache/scores").exists()
 

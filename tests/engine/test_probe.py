@@ -11,7 +11,8 @@ from nemo_mwpo.engine.hf.probe import probe
 from nemo_mwpo.engine.hf.probe_model import ProbeModel
 from nemo_mwpo.engine.input_loading import read_inputs
 from nemo_mwpo.errors import UserError
-from nemo_mwpo.models.hf.model import LinearHead, TransformersModel
+from nemo_mwpo.models.hf.model import TransformersModel
+from nemo_mwpo.models.hf.probe_results import LinearHead
 from tests.support import any_model, own_code, quantised, tiny
 
 FIRST = "original_max_position_embeddings"

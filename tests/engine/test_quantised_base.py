@@ -20,7 +20,7 @@ from nemo_mwpo.models.loading import open_model, open_transformers_model
 from nemo_mwpo.models.lora import nf4
 from tests.engine.conftest import GRADIENT_RUN, Job
 from tests.engine.test_lora import OWN_CODE, SPLIT, assert_step
-from tests.support import any_model, families, jobs, plain, tiny
+from tests.support import accelerated, any_model, families, jobs, plain, tiny
 
 NF4 = ["lora.rank=3", "lora.alpha=48", "lora.quantize=nf4"]
 SHARDED = "parallel.shard_weights=true"
@@ -230,3 +230,16 @@ def test_the_bytes_are_those_of_bitsandbytes(dtype):
     values[:4] *= torch.tensor([1, 0.3, 1e-39, 0])[:, None]
     codes, state = nf4.library().quantize_4bit(values.to(dtype).float(), blocksize=64, quant_type="nf4")
     assert nf4.quantise(values.to(dtype)).packed.equal(torch.cat([codes.flatten(), state.absmax.view(torch.uint8)]))
+
+
+def without_grouping(*arguments):
+    from nemo_mwpo.backends.kernels.grouped_matmul import GroupedMatmul
+
+    GroupedMatmul.apply = None
+    accelerated.command_line(*arguments)
+
+
+def test_experts_with_a_matrix_in_4_bits_are_not_dequantised_together(tmp_path):
+    """The second matrix's 32 inputs make no block."""
+    model = families.save(tmp_path / "model", "qwen3_moe", **SIZES | {"moe_intermediate_size": 32})
+    Job(tmp_path, model).run(*NF4, "train.sample_prompts=0", function=without_grouping).succeeded()

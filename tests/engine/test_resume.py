@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from nemo_mwpo.engine.checkpoint.reshard import resharded
+from nemo_mwpo.models import export as model_export
 from nemo_mwpo.models.weight import Kind, Weight
 from tests.engine.conftest import TRAIN, Job
 from tests.support import families, jobs, tiny
@@ -120,9 +121,8 @@ def test_the_export_keeps_tokenizer_template_and_generation_settings(job, tmp_pa
 
 
 def in_small_shares(*arguments):
-    from nemo_mwpo.engine.export import writer as exporter
 
-    exporter.MIN_BYTES_PER_WRITER = 1000
+    model_export.MIN_BYTES_PER_WRITER = 1000
     jobs.command_line(*arguments)
 
 

@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 
-from nemo_mwpo.engine.export import targets, writer
+from nemo_mwpo.engine.export import targets
+from nemo_mwpo.models import export as model_export
 from nemo_mwpo.models.hub import files
 from nemo_mwpo.models.native.model import NativeModel
 from nemo_mwpo.urls import Url
@@ -54,7 +55,7 @@ def test_bad_credentials_give_one_message(job, bucket):
 
 def with_small_shares(*arguments):
     """Has every rank of an export write, however small the model, and prints which rank hashes which file."""
-    writer.MIN_BYTES_PER_WRITER = 1
+    model_export.MIN_BYTES_PER_WRITER = 1
     file_digest = files.file_digest
 
     def announced(path):

@@ -14,7 +14,8 @@ from nemo.collections.nlp.modules.common.megatron.clip_grads import clip_grad_no
 from omegaconf import DictConfig, open_dict
 from torch import Tensor
 
-from nemo_mwpo.scoring.sums import all_reduce
+from nemo_mwpo.cluster.collectives import all_reduce
+from nemo_mwpo.patches.torch_foreach import scale_all
 
 EXPERT_SIZE = "expert_model_parallel_size"
 
@@ -77,7 +78,7 @@ def clip_with_experts(model: LightningModule, limit: float) -> float:
     squares = all_reduce(squares, parallel_state.get_expert_tensor_model_pipeline_parallel_group())
     norm = math.sqrt(float(dense**2 + squares))
     if weights and norm > limit:
-        torch._foreach_mul_([weight.grad for weight in weights], limit / (norm + 1e-6))
+        scale_all([weight.grad for weight in weights], limit / (norm + 1e-6))
     return norm
 
 

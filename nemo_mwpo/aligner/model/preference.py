@@ -29,6 +29,7 @@ from nemo_mwpo.aligner.model import experts, fast_paths
 from nemo_mwpo.aligner.model.head import log_probs_from_logits, tiled_log_probs
 from nemo_mwpo.aligner.model.objective import Objective, aligner_metrics
 from nemo_mwpo.backends import current_backend
+from nemo_mwpo.cluster.collectives import all_reduce, global_max
 from nemo_mwpo.console import say
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.nemo.lora_base import BASE_KEY, base_record
@@ -37,9 +38,9 @@ from nemo_mwpo.patches.megatron.bucket_order import reduce_buckets_in_order
 from nemo_mwpo.patches.nemo.gemma_2 import fix_gemma_2_norms
 from nemo_mwpo.patches.nemo.without_apex import HAS_TRANSFORMER_ENGINE
 from nemo_mwpo.scoring.head import Head
-from nemo_mwpo.scoring.metrics import Columns, global_max, global_totals, no_scores, pair_scores
+from nemo_mwpo.scoring.metrics import Columns, global_totals, no_scores, pair_scores
 from nemo_mwpo.scoring.store import PAIR_SCORES_SHAPE
-from nemo_mwpo.scoring.sums import all_reduce, response_sums
+from nemo_mwpo.scoring.sums import response_sums
 
 RECORD_KEY = "nemo_mwpo"  # A checkpoint holds `run_record` under this key, as JSON.
 Result = TypeVar("Result")

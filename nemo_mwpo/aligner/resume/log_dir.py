@@ -14,11 +14,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from nemo_mwpo.aligner.config.compose import MODEL_KEY, RESTART
 from nemo_mwpo.aligner.resume import stored_run
-from nemo_mwpo.atomic import remove_partials
+from nemo_mwpo.atomic import remove_partials, writing
 from nemo_mwpo.cache import file_digest
 from nemo_mwpo.cluster.world import on_rank_zero_before_init
 from nemo_mwpo.json_type import Json
-from nemo_mwpo.runs.folder import RECORDS, writing
+from nemo_mwpo.runs.folder import RECORDS
 from nemo_mwpo.runs.resume import earlier
 from nemo_mwpo.runs.resume.lock import lock
 

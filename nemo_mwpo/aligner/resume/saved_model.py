@@ -10,11 +10,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from nemo.utils.model_utils import ArtifactPathType
 
-from nemo_mwpo.atomic import publish
+from nemo_mwpo.atomic import publish, writing
 from nemo_mwpo.cache import cached_files
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.models.nemo.archive import Archive
-from nemo_mwpo.runs.folder import writing
 from nemo_mwpo.runs.resume import earlier
 from nemo_mwpo.runs.shared_folder import shared_partial
 

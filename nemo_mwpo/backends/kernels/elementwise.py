@@ -55,26 +55,27 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, direction
 class GatedActivation(torch.autograd.Function):
     """Computes activation(gate) · up, ``[..., size]``, from the concatenated ``[..., 2 × size]`` gate and up.
 
-    The activation is "silu" or "gelu_tanh". With ``clamp`` the result is gate · sigmoid(alpha · gate) · (up + 1),
-    where the gate is first clamped from above and up from both sides. "relu2" has no gate, and gives ReLU(up)².
+    The activation is "silu" or "gelu_tanh". "relu2" has no gate, and gives ReLU(up)².
     """
 
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, activation: str, clamp: Clamp = None) -> Tensor:
+    def forward(ctx: Any, gate_up: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(gate_up)
-        ctx.activation, ctx.clamp = activation, clamp
-        return gated(gate_up, activation, clamp)
+        ctx.activation = activation
+        return gated(gate_up, activation)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         (gate_up,) = ctx.saved_tensors
-        return gated_backward(gate_up, grad_output, ctx.activation, ctx.clamp), None, None
+        return gated_backward(gate_up, grad_output, ctx.activation), None
 
 
 class WeightedActivation(torch.autograd.Function):
     """Computes `GatedActivation` on ``[rows, 2 × size]``, times each row's float32 routing weight, ``[rows, 1]``.
 
     The expert's next layer is linear, so this weights its output, which the backward pass then does not need.
+    With ``clamp`` the activation is gate · sigmoid(alpha · gate) · (up + 1), where the gate is first clamped from above
+    and up from both sides.
     """
 
     @staticmethod
@@ -90,15 +91,15 @@ class WeightedActivation(torch.autograd.Function):
 
 
 @fusable
-def gated(gate_up: Tensor, activation: str, clamp: Clamp) -> Tensor:
+def gated(gate_up: Tensor, activation: str) -> Tensor:
     """Computes the forward pass of `GatedActivation`."""
-    return _gated(gate_up, activation, clamp)
+    return _gated(gate_up, activation, None)
 
 
 @fusable
-def gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str, clamp: Clamp) -> Tensor:
+def gated_backward(gate_up: Tensor, grad_output: Tensor, activation: str) -> Tensor:
     """Returns the ``[..., 2 × size]`` gradient of ``gate_up``."""
-    return _gated_backward(gate_up, grad_output, activation, clamp)
+    return _gated_backward(gate_up, grad_output, activation, None)
 
 
 @fusable

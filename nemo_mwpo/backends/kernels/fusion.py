@@ -118,7 +118,7 @@ class DeviceKernel:
 
         def random_like(tensor: Tensor) -> Tensor:
             shape = (_CHECKED_TOKENS, *tensor.shape[1:]) if tensor.dim() > 1 else tensor.shape
-            return (2 * torch.rand(shape, generator=generator) - 1).to(tensor)
+            return (4 * torch.rand(shape, generator=generator) - 2).to(tensor)
 
         random = [random_like(x) if isinstance(x, Tensor) else x for x in arguments]
         found = self.kernel(*random)

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from nemo_mwpo.backends.kernels.main_grads import claim_main_grad
 from nemo_mwpo.backends.kernels.self_check import agree, isolated_autograd
+from nemo_mwpo.patches.torch_foreach import add_all
 
 # Takes ``left``, ``right`` and ``ends``, as ``torch._grouped_mm`` does. ``ends``, int32 ``[experts]``, says where each
 # expert's rows end. It computes ``[rows, k] @ [experts, k, n]`` as ``[rows, n]``, and ``[m, rows] @ [rows, n]`` as
@@ -58,7 +59,7 @@ class GroupedMatmul(torch.autograd.Function):
             grad_weights = ctx.kernel(grad_output.T, rows, ends)  # [experts, out, in]
             stacked_main_grads = _stacked_view(main_grads)
             if stacked_main_grads is None:
-                torch._foreach_add_(main_grads, grad_weights.unbind())
+                add_all(main_grads, grad_weights.unbind())
             else:
                 stacked_main_grads.add_(grad_weights)
         grad_rows = ctx.kernel(grad_output, _stacked(weights), ends)

@@ -79,3 +79,8 @@ def _in_whole_groups(order: np.ndarray, groups: np.ndarray, size: int) -> list[n
         batches.append(order[start:end])
         start += len(batches[-1])
     return batches
+
+
+def held_out_batches(pairs: PairSet, batch_size: int) -> list[np.ndarray]:
+    """Returns the batches in which a validation set is scored."""
+    return sharing_batches(pairs, np.arange(len(pairs)), batch_size)

@@ -21,8 +21,8 @@ from nemo_mwpo.engine.checkpoint.format import Checkpoint, Pruned, kept_checkpoi
 from nemo_mwpo.engine.export.run_exports import EXPORTS
 from nemo_mwpo.engine.export.targets import LocalTarget, RemoteTarget, Target
 from nemo_mwpo.engine.export.writer import Exporter
-from nemo_mwpo.engine.input_loading import download, hash_weights
 from nemo_mwpo.engine.lora.starting_adapter import prepare_for_lora, starting_adapter
+from nemo_mwpo.engine.weight_files import download, hash_weights
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.hub_answers import keeping_hub_answers
 from nemo_mwpo.json_type import Json

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from nemo_mwpo.cluster.world import World
+from nemo_mwpo.config.settings import DTYPES
 from nemo_mwpo.engine.checkpoint.format import Checkpoint
 from nemo_mwpo.engine.export.targets import Target
-from nemo_mwpo.engine.input_loading import unchanged_weights
-from nemo_mwpo.engine.layout.checks import DTYPES
-from nemo_mwpo.models.export import MIN_BYTES_PER_WRITER, Shard, write_adapter, write_metadata, write_shards
+from nemo_mwpo.engine.weight_files import unchanged_weights
+from nemo_mwpo.models.export import Shard, write_adapter, write_metadata, write_shards, writer_count
 from nemo_mwpo.models.lora.adapter import Adapter
 from nemo_mwpo.models.lora.weights import AdapterWeights
 from nemo_mwpo.models.source import ModelSource
@@ -82,7 +82,7 @@ def _weights_by_rank(model: ModelSource, dtype: torch.dtype, ranks: int) -> dict
     layers = model.export_groups()
     sizes = [sum(math.prod(shape) for weight in layer for shape in weight.parts.values()) for layer in layers]
     total = sum(sizes)
-    writers = min(ranks, max(1, total * dtype.itemsize // MIN_BYTES_PER_WRITER))
+    writers = writer_count(total * dtype.itemsize, ranks)
     weights: dict[int, list[Weight]] = {}
     for layer, offset in zip(layers, accumulate(sizes, initial=0), strict=False):
         writer = offset * writers // total

@@ -16,7 +16,7 @@ from nemo_mwpo.data.batches.packing import Pack
 from nemo_mwpo.data.batches.tree import responses
 from nemo_mwpo.data.tokens.pairs import ids_of
 from nemo_mwpo.engine.hf.attention import attending_to
-from nemo_mwpo.models.hf.model import BatchFormat, LinearHead
+from nemo_mwpo.models.hf.probe_results import BatchFormat, LinearHead
 from nemo_mwpo.scoring.head import Head
 
 if TYPE_CHECKING:

@@ -14,14 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import World
-from nemo_mwpo.config.settings import Settings, TrainSettings
+from nemo_mwpo.config.settings import DTYPES, Settings, TrainSettings
 from nemo_mwpo.data.batches.micro_batches import Cost
 from nemo_mwpo.data.batches.packing import Pack
 from nemo_mwpo.engine.hf.attention import use_pack_attention
 from nemo_mwpo.engine.hf.forward import PackForward
 from nemo_mwpo.engine.hf.layers import layers_of, move_to_device, set_value
 from nemo_mwpo.engine.hf.sharded_forward import ShardedForward
-from nemo_mwpo.engine.layout.checks import DTYPES
 from nemo_mwpo.engine.lazy_weights import keep_quantised, owners_of
 from nemo_mwpo.engine.loaded_model import CannotReply, LoadedModel
 from nemo_mwpo.engine.parallel.fsdp import ShardedModel, shard_groups

@@ -35,8 +35,9 @@ from nemo_mwpo.engine.hf.probe_model import ProbeModel
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.hf.classes import RanOutOfMemory, transformers_errors
 from nemo_mwpo.models.hf.generate import generate_greedily
-from nemo_mwpo.models.hf.model import BatchFormat, LinearHead, ProbeResults, TransformersModel
-from nemo_mwpo.runs.stopping import within_memory
+from nemo_mwpo.models.hf.model import TransformersModel
+from nemo_mwpo.models.hf.probe_results import BatchFormat, LinearHead, ProbeResults
+from nemo_mwpo.runs.memory import within_memory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

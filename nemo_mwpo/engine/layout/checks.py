@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 
-import torch
 from packaging.version import Version
 
 from nemo_mwpo.config.overrides import as_typed
@@ -13,7 +12,6 @@ from nemo_mwpo.config.settings import ParallelSettings, ParallelSizes
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.sizes import SplitLimits
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 SAVE_MEMORY = (
     "Set a lower device_memory, so that the plan leaves more room. Or set train.recompute=true "
     "train.recompute_layers=null, lower train.micro_batch_tokens, or split or shard the model further."
@@ -41,7 +39,7 @@ def data_parallel_size(parallel: ParallelSizes, ranks: int) -> int:
     if ranks % parallel.shards:
         raise UserError(
             f"parallel.shard_group={parallel.shards} does not divide the number of ranks, {ranks}. Choose from "
-            f"{_listed(_divisors(ranks))}, or set it to null."
+            f"{_listed(divisors_of(ranks))}, or set it to null."
         )
     return ranks // replica
 
@@ -87,16 +85,16 @@ def check_split(models: Mapping[str, SplitLimits | None], parallel: ParallelSize
 
 def _check_limits(name: str, model: SplitLimits, parallel: ParallelSizes) -> None:
     if model.experts:
-        _check_divides("expert", parallel.expert, {"experts": model.experts}, name, _divisors(model.experts))
+        _check_divides("expert", parallel.expert, {"experts": model.experts}, name, divisors_of(model.experts))
     if model.expert_units:
-        fits = _divisors(math.gcd(model.expert_units, parallel.tensor))
+        fits = divisors_of(math.gcd(model.expert_units, parallel.tensor))
         _check_divides(
             "expert_tensor", parallel.expert_tensor, {"units in each expert": model.expert_units}, name, fits
         )
     _check_tensor(name, model, parallel.tensor)
     if groups := model.recurrent_groups:
         sizes = {"groups of recurrent heads on each tensor-parallel rank": groups // parallel.tensor}
-        _check_divides("context", parallel.context, sizes, name, _divisors(groups // parallel.tensor))
+        _check_divides("context", parallel.context, sizes, name, divisors_of(groups // parallel.tensor))
     stages = parallel.pipeline * parallel.chunks
     if stages > model.layers:
         raise UserError(
@@ -110,7 +108,7 @@ def _check_tensor(name: str, model: SplitLimits, ranks: int) -> None:
     def unsuited_heads(size: int) -> list[int]:
         return [heads for heads in model.kv_heads if heads % size and size % heads]
 
-    fits = [size for size in _divisors(math.gcd(*model.tensor.values())) if not unsuited_heads(size)]
+    fits = [size for size in divisors_of(math.gcd(*model.tensor.values())) if not unsuited_heads(size)]
     if heads := unsuited_heads(ranks):
         raise UserError(
             f"parallel.tensor={ranks} neither divides the {heads[0]} key-value heads of {name}, nor is a "
@@ -145,21 +143,9 @@ def _check_divides(key: str, ranks: int, sizes: Mapping[str, int], name: str, fi
             )
 
 
-def _divisors(number: int) -> list[int]:
+def divisors_of(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def _listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers))
-
-
-def stage_layers(layers: int, stages: int) -> list[int]:
-    """Returns the number of layers in each pipeline stage.
-
-    The remainder goes to the stages just before the last. The last has the head, and the first the most activations.
-    """
-    each, remainder = divmod(layers, stages)
-    counts = [each] * stages
-    for stage in range(stages - 1 - remainder, stages - 1):
-        counts[stage] += 1
-    return counts

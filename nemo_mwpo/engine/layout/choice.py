@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from nemo_mwpo.config.overrides import as_typed
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.console import say
-from nemo_mwpo.data.batches.order import sharing_batches
+from nemo_mwpo.data.batches.order import held_out_batches
 from nemo_mwpo.data.tokens.pairs import PairSet
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.layout.advice import why_nothing_fits
@@ -41,7 +39,7 @@ def layout_search(
     elif trains:
         workload = MeasuredWorkload(pairs, settings.batches(pairs), size)
     else:
-        batches = sharing_batches(pairs, np.arange(len(pairs)), settings.train.global_batch_size)
+        batches = held_out_batches(pairs, settings.train.global_batch_size)
         workload = MeasuredWorkload(pairs, batches, size)
     training = Training(settings.lora.rank, bool(settings.make_method().needs.moving_reference)) if trains else None
     reference_size = size_of(reference) if reference and reference is not model else None

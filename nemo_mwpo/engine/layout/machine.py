@@ -6,8 +6,7 @@ from nemo_mwpo.backends import Backend, current_backend, planned_backend
 from nemo_mwpo.backends.rates import DEVICE_MODELS, DeviceRates, typical_rates
 from nemo_mwpo.cluster.launch import started_ranks
 from nemo_mwpo.cluster.world import World
-from nemo_mwpo.config.settings import Settings
-from nemo_mwpo.engine.layout.checks import DTYPES
+from nemo_mwpo.config.settings import DTYPES, Settings
 from nemo_mwpo.engine.layout.estimates.setup import Machine
 from nemo_mwpo.errors import UserError
 

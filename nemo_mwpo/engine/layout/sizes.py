@@ -24,3 +24,15 @@ def size_of(model: ModelSource, targets: Sequence[str] | None = None) -> ModelSi
     if not adapter and targets:
         adapter = new_adapter(model.parameters().values(), 1, 1, targets, 0)
     return replace(model.size(adapter), is_quantised=model.stays_quantised)
+
+
+def stage_layers(layers: int, stages: int) -> list[int]:
+    """Returns the number of layers in each pipeline stage.
+
+    The remainder goes to the stages just before the last. The last has the head, and the first the most activations.
+    """
+    each, remainder = divmod(layers, stages)
+    counts = [each] * stages
+    for stage in range(stages - 1 - remainder, stages - 1):
+        counts[stage] += 1
+    return counts

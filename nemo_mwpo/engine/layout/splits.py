@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nemo_mwpo.config.settings import ParallelSettings, ParallelSizes
-from nemo_mwpo.engine.layout.checks import check_sharding, check_split, data_parallel_size, torch_can_shard
+from nemo_mwpo.engine.layout.checks import check_sharding, check_split, data_parallel_size, divisors_of, torch_can_shard
 from nemo_mwpo.engine.layout.estimates.setup import Machine
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.models.sizes import ModelSize
@@ -29,7 +29,7 @@ class Splits:
         data_parallel_size(given.split, machine.ranks)
         check_split(limits, given.split)
 
-        divisors = [n for n in range(1, machine.ranks + 1) if machine.ranks % n == 0]
+        divisors = divisors_of(machine.ranks)
         max_context = max(self.length, machine.profile.micro_batches.usual) // _MIN_TOKENS_PER_CONTEXT_RANK
         has_experts = any(model.all_layers.dispatched for model in self.models)
         options = (

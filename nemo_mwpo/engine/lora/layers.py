@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn import Module, Parameter, ParameterList
 from torch.nn.functional import pad
 from torch.nn.utils.parametrize import register_parametrization
+from torch.utils.checkpoint import checkpoint
 
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.grouped_matmul import ALIGNMENT, GroupedKernel, StackedMatmul
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.engine.lazy_weights import LazyWeight, owners_of
 from nemo_mwpo.engine.loaded_model import LoadedModel
 from nemo_mwpo.engine.native.linear import Linear, from_tensor_parallel_region, linear, to_tensor_parallel_region
@@ -25,7 +27,6 @@ from nemo_mwpo.models.lora.adapter import Target, delta
 from nemo_mwpo.models.lora.weights import AdapterWeights, FactorWeights
 from nemo_mwpo.models.weight import Kind, Weight
 from nemo_mwpo.patches.torch_foreach import largest_magnitudes
-from nemo_mwpo.scoring.sums import all_reduce
 
 _PLAIN_LINEARS = ("Linear", "Conv1D", "FalconLinear")  # transformers' layers that do one matmul and nothing after it
 RegionMapping = Callable[[Tensor], Tensor]  # to or from the tensor-parallel region, or the identity
@@ -183,15 +184,20 @@ def _add_grouped_lora(
     hooks: Sequence[_LoraHook], kernel: GroupedKernel, rows: Tensor, ends: Tensor, output: Tensor
 ) -> Tensor:
     """Implements `GroupedAdapter`: it does the work of all the experts' ``hooks`` with two grouped matmuls."""
-    first = hooks[0]
+    first, outputs = hooks[0], output.size(1)
     if first.owner.is_skipped:
         return output
-    downs = [torch.stack(matrices) for matrices in zip(*(hook.downs for hook in hooks), strict=True)]
-    ups = [torch.stack(matrices) for matrices in zip(*(hook.ups for hook in hooks), strict=True)]
-    down, up = first.fused_factors(downs, ups, output.size(1), rank_multiple=ALIGNMENT)
-    scales = pad(first.scales, (0, up.size(-1) - len(first.scales)))
-    low_rank = (StackedMatmul.apply(kernel, rows, ends, down) * scales).to(rows.dtype)
-    return output + StackedMatmul.apply(kernel, low_rank, ends, up)
+
+    def lora(rows: Tensor) -> Tensor:
+        downs = [torch.stack(matrices) for matrices in zip(*(hook.downs for hook in hooks), strict=True)]
+        ups = [torch.stack(matrices) for matrices in zip(*(hook.ups for hook in hooks), strict=True)]
+        down, up = first.fused_factors(downs, ups, outputs, rank_multiple=ALIGNMENT)
+        scales = pad(first.scales, (0, up.size(-1) - len(first.scales)))
+        low_rank = (StackedMatmul.apply(kernel, rows, ends, down) * scales).to(rows.dtype)
+        return StackedMatmul.apply(kernel, low_rank, ends, up)
+
+    # Otherwise each micro-batch in flight would keep its own stacked copy of the adapters.
+    return output + checkpoint(lora, rows, use_reentrant=False, preserve_rng_state=False)
 
 
 class _AddMatmul(torch.autograd.Function):

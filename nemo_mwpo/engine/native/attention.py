@@ -46,12 +46,12 @@ class _Attention(torch.nn.Module):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, pack: PackParams, gate: Tensor | None = None) -> Tensor:
         """Attends on ``[tokens, heads, head size]``, and returns the projected output, ``[tokens, 1, hidden]``.
 
-        The last layer's output has only the `PackParams.last_rows`, if there are any.
+        The last layer's output has only the rows of `PackParams.last_layer`, if that is set.
         """
         segments = pack.segments
-        if self.is_last and pack.last_segments and pack.last_rows is not None:
-            segments, query = pack.last_segments, query.index_select(0, pack.last_rows)
-            gate = None if gate is None else gate.index_select(0, pack.last_rows)
+        if self.is_last and pack.last_layer:
+            rows, segments = pack.last_layer
+            query, gate = query.index_select(0, rows), None if gate is None else gate.index_select(0, rows)
         group = parallel_state.get_context_parallel_group()
         if group.size() > 1 and not pack.cache:
             # Context parallelism all-gathers the keys and values. The backward pass is a reduce-scatter.

@@ -13,11 +13,11 @@ from megatron.core import parallel_state
 from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.cached_attention import Span
 from nemo_mwpo.backends.out_of_memory import is_out_of_memory
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.engine.loaded_model import CannotReply
 from nemo_mwpo.engine.native.cached_pipeline import CachedPipeline, Pass
 from nemo_mwpo.engine.native.gpt import PackGPT
 from nemo_mwpo.runs.stopping import largest
-from nemo_mwpo.scoring.sums import all_reduce
 
 
 def decode(

@@ -18,14 +18,14 @@ from nemo_mwpo.backends import Segments, current_backend
 from nemo_mwpo.backends.kernels.cached_attention import KVCache
 from nemo_mwpo.backends.kernels.recurrence.state_cache import StateCache
 from nemo_mwpo.backends.norm import Norm
-from nemo_mwpo.config.settings import Settings
+from nemo_mwpo.config.settings import DTYPES, Settings
 from nemo_mwpo.data.batches.needed_rows import needed_rows
 from nemo_mwpo.data.batches.packing import Pack
-from nemo_mwpo.engine.layout.checks import DTYPES, stage_layers
+from nemo_mwpo.engine.layout.sizes import stage_layers
 from nemo_mwpo.engine.native.embedding import embed
 from nemo_mwpo.engine.native.layer import Layer
 from nemo_mwpo.engine.native.linear import linear, to_tensor_parallel_region
-from nemo_mwpo.engine.native.pack_params import PackParams
+from nemo_mwpo.engine.native.pack_params import KeptRows, PackParams
 from nemo_mwpo.engine.native.rope import Rope
 from nemo_mwpo.engine.parallel.groups import count_once_in_norm
 from nemo_mwpo.models.native.architecture import Architecture
@@ -154,7 +154,7 @@ class PackGPT(GPTModel):
         # Sequence parallelism gives each rank a fixed share of the rows.
         if self.post_process and model.prunes_last_layer and not self.config.sequence_parallel:
             needed = needed_rows(pack, current_backend().row_multiple)
-            params.last_rows, params.last_segments, scored = put(needed.rows), needed.segments, needed.scored
+            params.last_layer, scored = KeptRows(put(needed.rows), needed.segments), needed.scored
         hidden = self.embedding(pack.tokens) if self.pre_process else None
         hidden = self.decoder(hidden, None, packed_seq_params=params)
         if not self.post_process:

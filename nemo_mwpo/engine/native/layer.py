@@ -58,8 +58,8 @@ class Layer(Module):
         hidden, pack = hidden_states, packed_seq_params
         if mixer := self.self_attention or self.recurrence:
             mixed = post_mixer_norm(mixer(pre_mixer_norm(hidden), pack))
-            if self.is_last and pack.last_rows is not None:
-                hidden = hidden.index_select(0, pack.last_rows)
+            if self.is_last and pack.last_layer:
+                hidden = hidden.index_select(0, pack.last_layer.rows)
             hidden = hidden.add(mixed, alpha=self.residual_scale)
         if self.mlp:
             output = self.mlp(pre_mlp_norm(hidden), pack)

@@ -18,6 +18,7 @@ from nemo_mwpo.backends import current_backend
 from nemo_mwpo.backends.kernels.elementwise import WeightedActivation
 from nemo_mwpo.backends.kernels.grouped_matmul import GroupedKernel, GroupedMatmul
 from nemo_mwpo.backends.kernels.routing import SelectRows
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.engine.lazy_weights import LazyWeight
 from nemo_mwpo.engine.native.dispatcher import Dispatcher
@@ -26,7 +27,6 @@ from nemo_mwpo.engine.native.mlp import FeedForward
 from nemo_mwpo.engine.native.pack_params import PackParams
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.features import Experts
-from nemo_mwpo.scoring.sums import all_reduce
 
 EXPERT_LINEARS = ("linear_fc1", "linear_fc2")
 # Takes a kernel, the rows, each expert's end among them, and the experts' outputs. Returns those with LoRA's added.
@@ -134,12 +134,12 @@ class MoELayer(Module):
     def usable_kernel(self) -> GroupedKernel | None:
         """Returns the grouped matmul that this rank could use, if any."""
         for name in EXPERT_LINEARS:
-            if name not in self.grouped_adapters and any(layer._forward_hooks for layer in self.linears(name)):
+            layers = self.linears(name)
+            if name not in self.grouped_adapters and any(layer._forward_hooks for layer in layers):
                 return None  # It would skip LoRA's hooks.
-        weight = self.linears("linear_fc2")[0].weight
-        if isinstance(weight, LazyWeight):  # All the experts would be dequantised at once.
-            return None
-        return current_backend().grouped_kernel(weight, len(self.experts))
+            if isinstance(layers[0].weight, LazyWeight):
+                return None  # All the experts would be dequantised at once.
+        return current_backend().grouped_kernel(self.linears("linear_fc2")[0].weight, len(self.experts))
 
     def use_kernel(self, kernel: GroupedKernel) -> None:
         """Turns grouped matmuls on. The weights move into one buffer, so that no call has to stack them."""

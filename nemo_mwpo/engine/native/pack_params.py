@@ -1,6 +1,7 @@
 """Carries a pack's layout to the layers."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
@@ -12,6 +13,11 @@ from nemo_mwpo.backends.kernels.recurrence.state_cache import StateCache
 from nemo_mwpo.engine.native.rope import Angles
 
 
+class KeptRows(NamedTuple):
+    rows: Tensor  # places in the pack
+    segments: Segments  # with only those rows as queries
+
+
 @dataclass(kw_only=True)
 class PackParams(PackedSeqParams):
     """What the layers need to know of a pack. Megatron passes it to each layer, also when it recomputes one."""
@@ -21,9 +27,7 @@ class PackParams(PackedSeqParams):
     angles: tuple[Angles, Angles]  # RoPE's, for full-attention layers and for sliding-window layers
     query_scales: Tensor | None  # [tokens, 1, 1]; see `Architecture.query_growth`
     edges: Edges | None = None  # only for recurrent layers, outside generation
-    # If set, the model's last layer computes its attention and MLP only for these rows, which have these segments.
-    last_rows: Tensor | None = None
-    last_segments: Segments | None = None
+    last_layer: KeptRows | None = None  # If set, the model's last layer computes only keys and values for other rows.
     # Only in generation, where tokens are not split over the context-parallel ranks
     cache: KVCache | None = None
     states: StateCache | None = None

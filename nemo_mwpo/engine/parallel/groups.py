@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
+from nemo_mwpo.cluster.collectives import Group
 from nemo_mwpo.config.settings import ParallelSettings, ParallelSizes
 from nemo_mwpo.models.sizes import OF_AN_EXPERT
 from nemo_mwpo.models.weight import Weight
 from nemo_mwpo.patches.torch_process_groups import open_process_groups
-from nemo_mwpo.scoring.sums import Group
 
 _groups: list[torch.distributed.ProcessGroup] = []  # those that Megatron made for the current layout
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from nemo_mwpo.backends import current_backend
+from nemo_mwpo.backends.host_memory import free_host_memory
+from nemo_mwpo.cluster.collectives import all_reduce
 from nemo_mwpo.data.batches.micro_batches import fill
 from nemo_mwpo.data.batches.order import heaviest
 from nemo_mwpo.data.tokens.pairs import Example
@@ -15,20 +17,20 @@ from nemo_mwpo.engine.optimizer.base import Optimizer
 from nemo_mwpo.engine.parallel.groups import score_groups
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.engine.scored_set import ScoredSet
-from nemo_mwpo.runs.stopping import dry_run_guard
-from nemo_mwpo.scoring.sums import all_reduce
+from nemo_mwpo.runs.memory import dry_run_guard
 
-_SAFE_FILL = 0.5  # of the memory. A native model's estimate has been at most 10% too low.
+_SAFE_FILL = 0.5  # of the free memory. A native model's estimate has been at most 10% too low.
 
 
 def needs_dry_run(job: Job) -> bool:
-    """Returns False for a job on the CPU that is certain to fit, where one micro-batch takes seconds.
+    """Returns False for a job on the CPU that has ample memory on every node, since a micro-batch takes seconds there.
 
-    On an accelerator it costs little, and also opens the communicators and checks the kernels.
+    On an accelerator it costs little, and also opens the communicators and checks the kernels. This is a collective.
     """
     layout, machine = job.layout, job.layout.setup.machine
-    is_known = layout.model.has_exact_activations and job.settings.device_bytes is None
-    return not (machine.profile.is_host and is_known and layout.memory.total <= _SAFE_FILL * machine.memory)
+    if not (machine.profile.is_host and layout.model.has_exact_activations):
+        return True
+    return any(job.world.gather(machine.devices * layout.memory.total > _SAFE_FILL * free_host_memory()))
 
 
 def dry_run(optimizer: Optimizer, data: ScoredSet, step: int) -> None:

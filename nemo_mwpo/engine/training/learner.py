@@ -6,7 +6,6 @@ from nemo_mwpo.backends import current_backend
 from nemo_mwpo.cluster.world import World
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.engine.checkpoint.format import Checkpoint
-from nemo_mwpo.engine.input_loading import unchanged_weights
 from nemo_mwpo.engine.inputs import Inputs
 from nemo_mwpo.engine.lora.starting_adapter import check_frozen_head
 from nemo_mwpo.engine.optimizer.base import Optimizer
@@ -14,6 +13,7 @@ from nemo_mwpo.engine.optimizer.choice import make_optimizer
 from nemo_mwpo.engine.parallel.groups import shard_of
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.engine.training.reference import Reference
+from nemo_mwpo.engine.weight_files import unchanged_weights
 from nemo_mwpo.models.source import ModelSource
 
 

@@ -16,8 +16,8 @@ from nemo_mwpo.engine.parallel.groups import score_groups
 from nemo_mwpo.engine.policy import Policy
 from nemo_mwpo.engine.scored_set import ScoredSet
 from nemo_mwpo.engine.training.reference import Reference
+from nemo_mwpo.runs.memory import within_memory
 from nemo_mwpo.runs.speed import StepWork
-from nemo_mwpo.runs.stopping import within_memory
 from nemo_mwpo.scoring.fixed_scores import check_finite
 from nemo_mwpo.scoring.metrics import Columns, Metrics, global_totals, means, not_finite
 

@@ -1,18 +1,12 @@
-"""Reads, loads and exports a Hugging Face model that its own transformers class computes.
-
-Before training, the probe (`nemo_mwpo.engine.hf.probe`) runs the model on short test inputs. It finds out whether
-sequences can be packed, how the logits are computed, and which parameters get a gradient from text.
-"""
+"""Reads, loads and exports a Hugging Face model that its own transformers class computes."""
 
 import copy
 import json
-import re
 import sys
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -23,7 +17,9 @@ from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.hf.checkpoint_layout import CheckpointLayout, Conversion
 from nemo_mwpo.models.hf.classes import find_class, has_model_code, transformers_errors
+from nemo_mwpo.models.hf.parameters import parameters_of
 from nemo_mwpo.models.hf.pretrained import from_pretrained
+from nemo_mwpo.models.hf.probe_results import ProbeResults
 from nemo_mwpo.models.hf.sizes import estimated_size
 from nemo_mwpo.models.hub.files import STORAGE_KEYS, without_keys
 from nemo_mwpo.models.hub.lazy_tensors import OnDisk, read_whole
@@ -35,39 +31,13 @@ from nemo_mwpo.models.lora.adapter import Adapter, Parameter
 from nemo_mwpo.models.lora.weights import AdapterWeights
 from nemo_mwpo.models.sizes import ModelSize
 from nemo_mwpo.models.source import TRANSFORMERS, ModelSource, ReadParts
-from nemo_mwpo.models.weight import Kind, Shape, Weight
+from nemo_mwpo.models.weight import Kind, Weight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# How a micro-batch is fed to the model: as one packed sequence, as a padded batch, or one sequence at a time
-BatchFormat = Literal["packed", "padded", "single"]
-_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _MAX_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _COSMETIC_KEYS = ("_name_or_path", "transformers_version", "use_cache")
-
-
-@dataclass(frozen=True)
-class LinearHead:
-    """A head whose logits are the first ``vocabulary`` outputs of a linear layer, scaled and then soft-capped."""
-
-    vocabulary: int
-    scale: float = 1.0
-    cap: float | None = None
-
-
-@dataclass(frozen=True)
-class ProbeResults:
-    """What the probe has found out by running the model."""
-
-    batching: BatchFormat
-    head: LinearHead | None  # None where only the model's own code gives its logits
-    trained: dict[str, Shape]  # the parameters that get a gradient from text
-    parameters: int  # the total number of elements, trained or not
-    layers: Sequence[str] = ()  # the modules that can be sharded and all-gathered one at a time
-    used_elsewhere: Collection[str] = ()  # the parameters in layers that are also needed outside them
-    sample: Sequence[int] = ()  # a short sequence that the model takes
-    cannot_generate: str | None = None  # the message, if its ``generate`` fails
 
 
 class TransformersModel(ModelSource):
@@ -142,7 +112,7 @@ class TransformersModel(ModelSource):
             return not adapter or name in adapter.targets
 
         model = self.skeleton()
-        linears = {parameter.name for parameter in _parameters(model) if parameter.is_linear}
+        linears = {parameter.name for parameter in parameters_of(model) if parameter.is_linear}
         return estimated_size(self.name, model, self.text_config, linears, adapts)
 
     def score_dependencies(self) -> object:
@@ -230,13 +200,13 @@ class TransformersModel(ModelSource):
         return model
 
     def parameters(self) -> dict[str, Parameter]:
-        return {parameter.name: parameter for parameter in _parameters(self.skeleton())}
+        return {parameter.name: parameter for parameter in parameters_of(self.skeleton())}
 
     def _text_parameters(self) -> Iterable[Parameter]:
         model = self.skeleton()
         is_multimodal = self.text_config is not self._parsed_config
         of_text = set((model.get_decoder() if is_multimodal else model).parameters())
-        return [parameter for parameter in _parameters(model) if model.get_parameter(parameter.name) in of_text]
+        return [parameter for parameter in parameters_of(model) if model.get_parameter(parameter.name) in of_text]
 
     def adaptable_parameters(self) -> dict[str, Parameter]:
         """A parameter that gets no gradient from text, such as one in a vision tower, gets no adapter."""
@@ -339,26 +309,3 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or (
         first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
     )
-
-
-def _parameters(model: "PreTrainedModel") -> Iterator[Parameter]:
-    """Yields each parameter of ``model``, and marks those that LoRA can adapt."""
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    # Routers get no adapter. Mamba reads dt_proj and out_proj without calling them, so theirs would have no effect.
-    # PEFT also refuses to adapt Mamba's out_proj.
-    excluded: tuple[str, ...] = ("router", ".gate", ".dt_proj")
-    if model.config.model_type in _MAMBA_TYPES:
-        excluded += (".out_proj",)
-    for owner, module in model.named_modules(remove_duplicate=False):
-        is_conv = type(module).__name__ == "Conv1D"  # GPT-2's linear layer
-        in_block = bool(re.search(r"\.\d+\.", f".{owner}")) and not owner.endswith(excluded)
-        for name, value in module.named_parameters(recurse=False):
-            is_experts = value.dim() == 3 and name in ("gate_up_proj", "up_proj", "down_proj")
-            is_linear = name == "weight" and (is_conv or isinstance(module, torch.nn.Linear))
-            yield Parameter(
-                f"{owner}.{name}".removeprefix("."),
-                tuple(value.shape),
-                is_linear=in_block and (is_linear or is_experts) and uses[id(value)] == 1,
-                transposed=is_conv or (is_experts and getattr(module, "is_transposed", False)),
-                is_tied=uses[id(value)] > 1,
-            )

@@ -211,7 +211,12 @@ def _refuse_run_folder(name: str, folder: Path) -> None:
         return
     if (folder / "model").is_dir():
         raise UserError(f"{name} is a run's folder, not a model. Give {Path(name, 'model')}.")
-    raise UserError(
+    raise no_model_yet(name)
+
+
+def no_model_yet(name: str) -> UserError:
+    """Returns the error for a run's folder that was given as a model before the run had finished."""
+    return UserError(
         f"{name} is a run's folder, and has no model/ yet. Write one of its checkpoints out with `nemo-mwpo export` "
         "or, for a run of `aligner`, with `nemo-mwpo convert`, and give that folder."
     )

@@ -8,6 +8,7 @@ from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.native.families import FAMILIES
 from nemo_mwpo.models.native.features import Experts, KVHeads, Latent, NotNative, Recurrence
 from nemo_mwpo.models.native.multimodal import MULTIMODAL, text_config
+from nemo_mwpo.models.native.readers import refuse
 
 LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 # The context length before RoPE scaling
@@ -228,9 +229,7 @@ def _check_native(config: Json, activation: str) -> None:
         raise NotNative.having("partial_rotary_factor")
     if config.get("is_causal") is False:
         raise NotNative.having("is_causal=false")
-    for key in ("use_bidirectional_attention", "window_rope_scaling", "per_layer_config"):
-        if config.get(key):
-            raise NotNative.having(key)
+    refuse(config, "use_bidirectional_attention", "window_rope_scaling", "per_layer_config")
 
 
 def flat_rope(config: Json) -> Json:

@@ -24,6 +24,7 @@ from nemo_mwpo.models.lora import nf4
 from nemo_mwpo.models.lora.adapter import Adapter, Parameter
 from nemo_mwpo.models.lora.weights import AdapterWeights
 from nemo_mwpo.models.native.architecture import Architecture
+from nemo_mwpo.models.native.multimodal import MULTIMODAL
 from nemo_mwpo.models.native.sizes import native_size, split_limits
 from nemo_mwpo.models.native.tensor_map import StoredPart, TensorMap, as_oriented, as_stored
 from nemo_mwpo.models.native.weights import EMBEDDINGS, HEAD, constants_of, weights_of
@@ -252,7 +253,7 @@ class NativeModel(ModelSource):
     def _stored_locations(self) -> dict[str, PartLocation]:
         """Where each weight part lies among the stored tensors."""
         locations = TensorMap(self.architecture, self._stored).stored_locations()
-        if self.stated.multimodal != "qwen3_vl_moe":
+        if not (self.stated.multimodal and MULTIMODAL[self.stated.multimodal].may_transpose_experts):
             return locations
         return {part: as_oriented(location, self._stored_shape) for part, location in locations.items()}
 

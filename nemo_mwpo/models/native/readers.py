@@ -47,7 +47,8 @@ def _layers(config: Json, rule: Callable[[int], object]) -> tuple[int, ...]:
     return tuple(layer for layer in range(config["num_hidden_layers"]) if rule(layer))
 
 
-def _refuse(config: Json, *keys: str) -> None:
+def refuse(config: Json, *keys: str) -> None:
+    """Raises `NotNative` if the config turns on any of ``keys``."""
     for key in keys:
         if config.get(key):
             raise NotNative.having(key)
@@ -75,7 +76,7 @@ def gemma4_has_window(config: Json, layer: int) -> bool:
 
 def gemma4_spelling(config: Json) -> Json:
     """Moves what the checks for all families would refuse to keys that `gemma4` reads."""
-    _refuse(config, "hidden_size_per_layer_input", "num_kv_shared_layers")
+    refuse(config, "hidden_size_per_layer_input", "num_kv_shared_layers")
     scaling = config["rope_scaling"]
     if "rope_local_base_freq" not in config:  # It has no rope_parameters.
         scaling = {"rope_type": "proportional", "share": 0.25}
@@ -213,7 +214,7 @@ def nemotron_spelling(config: Json) -> Json:
 
 def nemotron(config: Json) -> Json:
     """Each of Nemotron's layers has only one of Mamba-2, attention, an MLP and experts."""
-    _refuse(config, "use_bias", "mlp_bias")
+    refuse(config, "use_bias", "mlp_bias")
     for key, usual in (("mlp_hidden_act", "relu2"), ("mamba_hidden_act", "silu")):
         if config.get(key, usual) != usual:
             raise NotNative.having(f"{key}={config[key]!r}")

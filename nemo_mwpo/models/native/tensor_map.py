@@ -11,7 +11,7 @@ from nemo_mwpo.models.hub.lazy_tensors import Index, Stored
 from nemo_mwpo.models.native.architecture import Architecture
 from nemo_mwpo.models.native.families import FAMILIES
 from nemo_mwpo.models.native.features import Experts
-from nemo_mwpo.models.native.multimodal import TEXT_PREFIX
+from nemo_mwpo.models.native.multimodal import MULTIMODAL, TEXT_PREFIX
 from nemo_mwpo.models.native.weights import FINAL_NORM, HEAD, weights_of
 from nemo_mwpo.models.weight import PartLocation, Shape, Weight
 
@@ -66,8 +66,8 @@ class TensorMap:
         if name == HEAD:
             return [HEAD, f"language_model.{HEAD}"]
         name = _with_prefix(_replaced(name, self.family.renamed), self._stored_prefix)
-        if self.model.multimodal == "kimi_k25":  # transformers saves its layers under the name of the tower's.
-            return [name, name.replace(".layers.", ".blocks.")]
+        if self.model.multimodal and (saved := MULTIMODAL[self.model.multimodal].saved_layers):
+            return [name, name.replace(".layers.", saved)]
         return [_replaced(name, self.family.saved_as), name]
 
     @cached_property

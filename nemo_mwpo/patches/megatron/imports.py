@@ -13,7 +13,7 @@ def light_imports() -> Iterator[None]:
     """Saves over a second when Megatron is imported within the block.
 
     Its own layers wrap small functions in ``torch.compile``, which imports Inductor, and its inference engine imports
-    wandb if that is installed.
+    wandb if that is installed. Those functions stay uncompiled for the life of the process.
     """
     real_compile = torch.compile
 

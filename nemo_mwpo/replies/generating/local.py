@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import torch
 
 from nemo_mwpo.backends import use_backend
+from nemo_mwpo.cluster.launch import require_devices
 from nemo_mwpo.config.settings import Settings
 from nemo_mwpo.console import Progress, say
 from nemo_mwpo.data.formats.detect import Pair
 from nemo_mwpo.data.tokenizer import USES_PLAIN_TEMPLATE, HuggingFaceTokenizer
 from nemo_mwpo.data.tokens.rules import Encoder, TokenRules
 from nemo_mwpo.data.unusable import Unusable
-from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.models.hf.classes import transformers_errors
 from nemo_mwpo.models.hf.model import TransformersModel
-from nemo_mwpo.models.hub.files import ModelFiles
+from nemo_mwpo.models.hub.files import ModelFiles, no_model_yet
 from nemo_mwpo.models.hub.tokenizer_files import stop_tokens
 from nemo_mwpo.models.loading import open_transformers_model
 from nemo_mwpo.replies.files import PLAIN_TEXT
@@ -46,7 +46,8 @@ class LocalModel:
     def __init__(self, name: str, settings: Settings, batch_size: int | None = None) -> None:
         self.name, self.settings, self.batch_size = name, settings, batch_size
         backend = use_backend(settings.backend)
-        self.devices = _devices(settings.devices, backend.device_count())
+        self.devices = settings.devices or backend.device_count() or 1
+        require_devices(self.devices, backend.device_count())
         self.dtype = backend.matmul_dtype(torch.bfloat16) if settings.train.precision == "bf16" else torch.float32
         self.files, _, self.context_length = _open(name, settings.model.trust_remote_code)
         self.tokenizer = self.files.tokenizer()
@@ -119,12 +120,6 @@ class LocalModel:
         return self.tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def _devices(wanted: int | None, available: int | None) -> int:
-    if wanted and available and wanted > available:
-        raise UserError(f"devices={wanted}, but this machine has {available}.")
-    return wanted or available or 1
-
-
 def _open(name: str, trust_remote_code: bool) -> tuple[ModelFiles, Callable[[torch.dtype], "PreTrainedModel"], int]:
     """Returns the model's files, a function that loads it, and its context length."""
     files = PretrainedFiles(_resolve_model(name), trust_remote_code)
@@ -166,8 +161,5 @@ def _resolve_model(name: str) -> str:
     if (folder / "config.json").is_file() or not (folder / CONFIG).is_file():
         return name
     if not (folder / MODEL).is_dir():
-        raise UserError(
-            f"The run {name} has no model/ yet. Write one of its checkpoints out with `nemo-mwpo export` or, for a run "
-            "of `aligner`, with `nemo-mwpo convert`, and give that folder."
-        )
+        raise no_model_yet(name)
     return str(folder / MODEL)

@@ -20,7 +20,7 @@ class RewardFunction:
 
     def __init__(self, name: str) -> None:
         """Imports ``MODULE.FUNCTION``. This runs the module, so the name must not come from a stored file."""
-        self.name, self._title = name, f"The reward {name}"
+        self._title = f"The reward {name}"
         module_name, _, function_name = name.rpartition(".")
         if not all(part.isidentifier() for part in name.split(".")) or not module_name or function_name == "py":
             raise UserError(f"{self._title} must be MODULE.FUNCTION, as rewards.score is for `score` in rewards.py.")

@@ -23,7 +23,6 @@ class ChatRating:
     """A chat endpoint's rating as the reward."""
 
     def __init__(self, endpoint: Endpoint, model: str, fields: Json) -> None:
-        self.name = model
         self.grader = Grader(endpoint, model, fields, "rating", read_rating)
 
     def scores(self, rows: Sequence[Json]) -> list[Score]:

@@ -24,7 +24,5 @@ class Score:
 class Reward(Protocol):
     """A function, a reward model or a chat model."""
 
-    name: str
-
     def scores(self, rows: Sequence[Json]) -> list[Score]:
         """Returns a score for each row of a file of replies. A higher one is better."""

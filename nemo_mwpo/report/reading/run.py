@@ -32,7 +32,7 @@ from nemo_mwpo.runs.samples import read_replies
 
 PLOTTED_METRICS = (
     *("loss", "grad_norm", "agreement", "pessimistic_agreement", "reward_accuracy", "absolute_margin"),
-    *("pessimistic_margin", "chosen_logp", "rejected_logp", "chosen_tokens"),
+    *("pessimistic_margin", "chosen_logp", "rejected_logp"),
 )
 _PAIR_KEY_COLUMNS = ("row", "chosen_tokens", "rejected_tokens")  # by which two validation sets count as the same
 

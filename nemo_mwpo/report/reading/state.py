@@ -1,13 +1,12 @@
 """Finds out how far a run has got, and whether it is running, stopped or finished."""
 
-import errno
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from nemo_mwpo.runs.folder import MODEL, RunFolder
 from nemo_mwpo.runs.progress import RunProgress
+from nemo_mwpo.runs.resume.lock import is_locked
 
 StateName = Literal["finished", "running", "stopped", "diverged", "unknown"]
 
@@ -54,22 +53,5 @@ def read_state(folder: Path, command: object, steps_taken: int) -> ProgressState
         lacks_model = command == "train" and not (folder / MODEL).is_dir()
         return ProgressState("unknown" if lacks_model else "finished", steps_taken, None)
     if progress.state == "training":
-        return ProgressState("running" if _is_locked(folder) else "stopped", steps_taken, progress.steps)
+        return ProgressState("running" if is_locked(folder) else "stopped", steps_taken, progress.steps)
     return ProgressState(progress.state, steps_taken, progress.steps)
-
-
-def _is_locked(folder: Path) -> bool:
-    """Whether a job holds the lock of runs/resume/lock.py. This does not take it, so it cannot keep a job out.
-
-    Where locks are local to a node, a run that is training on another node reads as stopped.
-    """
-    try:
-        file = (folder / ".lock" / "lock").open("rb")
-    except OSError:
-        return False
-    with file:
-        try:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return error.errno in (errno.EACCES, errno.EAGAIN)
-    return False

@@ -12,8 +12,9 @@ from nemo_mwpo.console import say
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.runs.dashboards.base import LoggedRun, named_values
 from nemo_mwpo.runs.dashboards.mlflow_server import MlflowSettings, cause_of, connect, experiment_id, server
-from nemo_mwpo.runs.folder import METRICS, SAMPLES, versions
+from nemo_mwpo.runs.folder import METRICS, SAMPLES
 from nemo_mwpo.scoring.fixed_scores import OutOfTime
+from nemo_mwpo.versions import versions
 
 _ID_TAG = "nemo_mwpo.id"  # MLflow chooses a run's id, so a resumed run is found by this.
 _SEND_SECONDS = 5

@@ -9,9 +9,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
+from nemo_mwpo.atomic import writing
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.runs.dashboards.base import LoggedRun
-from nemo_mwpo.runs.folder import writing
 
 
 class TensorBoardLog:

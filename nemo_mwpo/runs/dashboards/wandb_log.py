@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Annotated
 
+from nemo_mwpo.atomic import writing
 from nemo_mwpo.cache import digest_of
 from nemo_mwpo.console import say
 from nemo_mwpo.errors import UserError
 from nemo_mwpo.json_type import Json
 from nemo_mwpo.runs.dashboards.base import LoggedRun
-from nemo_mwpo.runs.folder import writing
 from nemo_mwpo.scoring.fixed_scores import OutOfTime
 
 _STEP = "step"  # the metric that Weights & Biases plots the others against

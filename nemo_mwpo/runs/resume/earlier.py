@@ -6,10 +6,11 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from nemo_mwpo.atomic import writing
 from nemo_mwpo.cache import digest_of
 from nemo_mwpo.console import say
 from nemo_mwpo.errors import UserError
-from nemo_mwpo.runs.folder import PAIRS, RECORDS, writing
+from nemo_mwpo.runs.folder import PAIRS, RECORDS
 
 EARLIER = "earlier"
 # These hold the digest of the command that restarted the run. They are in a folder, since NeMo moves files away.

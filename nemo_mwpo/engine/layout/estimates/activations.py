@@ -66,7 +66,7 @@ class Activations:
         key_copies = 1 if self.profile.is_host else COPIES_KEPT
         attention = layer.queries / split.tensor + layer.keys_on_a_rank(split.tensor) * key_copies * split.context
         attention_itemsize = 4 if self.profile.upcasts(self.itemsize) else self.itemsize
-        outside = layer.outside / (split.tensor if split.sequence else 1)
+        outside = layer.outside / split.sequence_shards
         rest = outside + layer.inside / split.tensor + self._in_experts(layer)
         states = 4 * layer.state / split.tensor / min(self.profile.scan_block, _USUAL_EDGE)  # where each block begins
         return (self.itemsize * rest + attention_itemsize * attention + states) / split.context
@@ -89,7 +89,7 @@ class Activations:
 
     def _hidden_states(self, model: ModelSize) -> float:
         """Returns the size of one micro-batch's hidden states between two layers."""
-        ranks = self.split.context * (self.split.tensor if self.split.sequence else 1)
+        ranks = self.split.context * self.split.sequence_shards
         return self.itemsize * model.hidden_size * self.tokens / ranks
 
     def _saved_by(self, layer: LayerSize) -> float:

@@ -88,6 +88,6 @@ def matmul_passes(trains_weights: bool) -> int:
 
 
 def step_flops(model: ModelSize, tree: Tree, trains_weights: bool) -> float:
-    """Returns the FLOPs that a training step on ``tree`` needs, without any recomputation or padding."""
+    """Returns a training step's FLOPs as MFU counts them: all layers on each of ``tree``'s tokens, just once."""
     flops = Flops.of(model.all_layers, model.embedding_parameters, Work.of([tree]))
     return matmul_passes(trains_weights) * (flops.dense + flops.experts + flops.head) + 3 * flops.attention

@@ -10,7 +10,7 @@ from nemo_mwpo.engine.layout.estimates.activations import Activations
 from nemo_mwpo.engine.layout.estimates.setup import Setup, Training
 from nemo_mwpo.engine.layout.estimates.traffic import communicators
 from nemo_mwpo.engine.layout.estimates.weights import ShardedMemory, WeightMemory
-from nemo_mwpo.models.export import MIN_BYTES_PER_WRITER, SHARD_BYTES
+from nemo_mwpo.models.export import SHARD_BYTES, writer_count
 from nemo_mwpo.models.sizes import ModelSize
 
 _COMMUNICATOR = 600 * 10**6  # Users of NCCL report 0.5 to 0.7 GB for each.
@@ -110,7 +110,7 @@ class MemoryEstimator:
         if training.lora_rank:
             size += self.itemsize * (dense + experts)
         # That optimizer (ZeRO-1) shards Adam's two moments and, in bf16, the float32 main weights.
-        shard = dense / self.setup.replicas + experts / self.setup.expert_replicas
+        shard = self.setup.optimizer_share(dense, experts)
         optimizer_tensors = 3 if self.itemsize < 4 else 2
         return {
             "weights": size,
@@ -187,7 +187,7 @@ class MemoryEstimator:
     def _export(self, model: ModelSize) -> Memory:
         """Estimates the export, in which some of the ranks each write a share of the model, one file at a time."""
         whole = self.itemsize * model.parameters
-        writers = min(self.setup.machine.ranks, max(1, whole // MIN_BYTES_PER_WRITER))
+        writers = writer_count(whole, self.setup.machine.ranks)
         working = self.itemsize * max(model.embedding_parameters, model.largest) + 8 * model.largest
         uses = {"weights": min(whole / writers, SHARD_BYTES), "working space": working}
         return self._phase("the export", model, uses)

@@ -76,6 +76,14 @@ class Setup:
         """Returns whether FSDP2 shards the model. A native one is not, even in a job that shards another."""
         return self.split.shards > 1 and model.is_shardable
 
+    def trains_shards(self, model: ModelSize, training: "Training") -> bool:
+        """Returns whether the weights that are trained are FSDP2's shards. An adapter is whole on every rank."""
+        return self.is_sharded(model) and not training.lora_rank
+
+    def optimizer_share(self, dense: float, experts: float) -> float:
+        """Returns how many of a rank's trained parameters it updates itself, under Megatron's optimizer."""
+        return dense / self.replicas + experts / self.expert_replicas
+
     def expert_imbalance(self, model: ModelSize) -> float:
         """Returns the tokens of the busiest expert-parallel rank over the mean. More experts a rank even them out."""
         ranks, limits = self.split.expert, model.split_limits

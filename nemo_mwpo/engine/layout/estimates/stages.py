@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from nemo_mwpo.engine.layout.checks import stage_layers
+from nemo_mwpo.engine.layout.sizes import stage_layers
 from nemo_mwpo.models.sizes import LayerSize, ModelSize, sum_of
 
 

@@ -86,8 +86,8 @@ def _update_time(setup: Setup, stage: Stage, training: Training, passes: StepTim
     computing = 0 if stage.model.is_shardable else passes.parts[COMPUTE] / setup.batches.number
 
     dense, experts = weights.trained(training.lora_rank)
-    is_sharded = setup.is_sharded(stage.model) and not training.lora_rank
-    updated = dense / split.shards if is_sharded else dense / setup.replicas + experts / setup.expert_replicas
+    is_sharded = setup.trains_shards(stage.model, training)
+    updated = dense / split.shards if is_sharded else setup.optimizer_share(dense, experts)
     update = _UPDATE_BYTES * updated / machine.rates.memory_bandwidth / machine.rates.bandwidth_efficiency
     return StepTime({"gradients": _overlapped(setup, seconds, computing), "update": update})
 

@@ -81,7 +81,7 @@ def activation_transfers(setup: Setup, stage: Stage, training: Training | None) 
         yield Transfer(group, RING, split.expert_tensor * rows, 2 * passes * expert_layers * number)
     if split.pipeline > 1:
         sends = split.chunks - stage.has_head + (split.chunks - stage.has_input if training else 0)
-        message = hidden / (split.tensor if split.sequence else 1)
+        message = hidden / split.sequence_shards
         yield Transfer(_pipeline(setup), MESSAGE, sends * message, sends * number)
 
 
@@ -100,7 +100,7 @@ def gradient_transfers(setup: Setup, weights: WeightMemory, training: Training) 
     """Yields the collectives that come once a step: the gradients' reduction, and the new weights' all-gather."""
     split, stage = setup.split, weights.stage
     dense, experts = weights.trained(training.lora_rank)
-    if setup.is_sharded(stage.model) and not training.lora_rank:
+    if setup.trains_shards(stage.model, training):
         shares = [(Group("data", setup.replicas // split.shards, split.shards), 2 * 4 * dense / split.shards)]
     else:
         expert_data = Group("expert data", setup.expert_replicas, split.expert_tensor * split.expert)

@@ -101,14 +101,13 @@ def train_lora(task: Task) -> Outcome:
     return train(task, f"lora.rank={RANK}")
 
 
-@timed(DRY_RUN)
 def warm_up(model: Any, task: Task, pairs: list[list[list[int]]]) -> None:
     """Runs the longest micro-batch forward and backward, as `train` does on an accelerator."""
     if task.device == "cpu":
         return
     longest = max((prompt + side for prompt, *sides in pairs for side in sides), key=len)
     ids = torch.tensor([longest] * 2 * task.micro_batch, device=model.device)
-    with torch.autocast(task.device, torch.bfloat16, task.precision == "bf16"):
+    with timed(DRY_RUN), torch.autocast(task.device, torch.bfloat16, task.precision == "bf16"):
         model(ids, use_cache=False).logits[:, -1].sum().backward()
     model.zero_grad()
 

@@ -17,11 +17,12 @@ import torch
 from contenders import PHASES, SCORING, STEPS, Task
 
 from nemo_mwpo.backends import use_backend
-from nemo_mwpo.data.batches.packing import build_pack
+from nemo_mwpo.config.settings import DTYPES
 from nemo_mwpo.data.batches.tree import Tree
 from nemo_mwpo.data.tokenizer import HuggingFaceTokenizer
 from nemo_mwpo.data.tokens.prepare import prepare
 from nemo_mwpo.data.tokens.rules import TokenRules
+from nemo_mwpo.engine.layout.estimates.flops import Flops, Work, step_flops
 from nemo_mwpo.models.native.model import NativeModel
 from nemo_mwpo.models.nemo.convert import convert
 
@@ -111,7 +112,10 @@ def main() -> None:
                 results[name] = [min(tried, key=lambda result: result.seconds)]
         for name in list(results) * (options.repeats - 1):  # in turn, so that a noisy minute is not all one contender's
             results[name] += filter(None, [run(commands[name], name, task, results[name][0].micro_batch)])
-    print_table(results, options.pairs, work / rates[precision])
+    # MFU is counted against the maker's peak. For a CPU or an unknown device, the measured rate stands in.
+    stated = use_backend().rates(DTYPES[precision])
+    peak = stated.flops if device.type != "cpu" and stated.is_known else rates[precision]
+    print_table(results, options.pairs, {is_lora: flops / peak for is_lora, flops in work.items()})
     print_phases(results)
     check_agreement(results, 1e-4 if precision == "fp32" else 1e-2)
     if failed := [name for name in names if name not in results]:
@@ -151,8 +155,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 * count / min(seconds)
 
 
-def write_pairs(data: str, numbers: np.ndarray, system_tokens: int, task: Task) -> float:
-    """Writes those pairs as text with the template applied. Returns the operations of the weight matmuls they need."""
+def write_pairs(data: str, numbers: np.ndarray, system_tokens: int, task: Task) -> dict[bool, float]:
+    """Writes those pairs as text with the template applied. Returns their FLOPs, without and with LoRA."""
     model = NativeModel(task.model)
     tokenizer = HuggingFaceTokenizer(model.tokenizer())
     pairs = prepare(data, tokenizer, TokenRules(model.architecture.positions))
@@ -165,10 +169,9 @@ def write_pairs(data: str, numbers: np.ndarray, system_tokens: int, task: Task) 
         for pair in examples:
             sides = {"prompt": pair.prompt, "chosen_response": pair.chosen, "rejected_response": pair.rejected}
             print(json.dumps({column: tokenizer.decode(ids.tolist()) for column, ids in sides.items()}), file=file)
-    pack, size = build_pack(Tree(examples)), model.size(None)
-    body, head = size.all_layers.multiplied + size.all_layers.multiplied_in_experts, size.embedding_parameters
-    # Two for each weight and token, in the reference's pass, the policy's, and twice in the backward pass.
-    return 8 * (body * len(pack.tokens) + head * len(pack.labels))
+    tree, size = Tree(examples), model.size(None)
+    reference = sum(Flops.of(size.all_layers, size.embedding_parameters, Work.of([tree])))
+    return {is_lora: reference + step_flops(size, tree, trains_weights=not is_lora) for is_lora in (False, True)}
 
 
 def run(command: list[str], name: str, task: Task, micro_batch: int) -> Result | None:
@@ -186,7 +189,7 @@ def run(command: list[str], name: str, task: Task, micro_batch: int) -> Result |
     return result
 
 
-def print_table(results: dict[str, list[Result]], pairs: int, least_seconds: float) -> None:
+def print_table(results: dict[str, list[Result]], pairs: int, least_seconds: dict[bool, float]) -> None:
     def median(name: str, field: str) -> float:
         return statistics.median(getattr(result, field) for result in results[name])
 
@@ -197,14 +200,13 @@ def print_table(results: dict[str, list[Result]], pairs: int, least_seconds: flo
         seconds, memory = median(name, "seconds"), median(name, "peak_memory")
         ours = "train_grouped" if ours == "train" and ours not in results else ours
         is_peer = name != ours and ours in results
-        work = 3 / 4 if ours == "train_lora" else 1  # Frozen weights need no gradient.
         cells = [
             title,
             f"{pairs / seconds:.3f}",
             f"{seconds / median(ours, 'seconds'):.2f}× as fast" if is_peer else "",
             f"{memory / 2**30:.1f}",
             f"{median(ours, 'peak_memory') / memory:.2f} of it" if is_peer else "",
-            f"{work * least_seconds / seconds:.0%}",
+            f"{least_seconds[ours == 'train_lora'] / seconds:.0%}",
             "packed" if name in PACKED else str(results[name][0].micro_batch),
             f"{median(name, 'process_seconds'):.0f} s",
         ]

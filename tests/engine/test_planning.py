@@ -224,7 +224,8 @@ def test_micro_batches_grow_where_that_gains_and_there_is_room(model, llama, lay
     def tokens(*arguments):
         return layouts(*arguments)[0]["settings"]["train.micro_batch_tokens"]
 
-    assert [tokens(model(), "lora.rank=8", f"device_memory={size}GB") for size in (50, 200)] == [4096, 8192]
+    assert [tokens(model(), f"device_memory={size}GB") for size in (210, 400)] == [4096, 8192]
+    assert tokens(model(), "lora.rank=8", "device_memory=400GB") == 4096  # Twice that takes 23 GB to save under 3%.
     rows = [row | {"prompt": "The" + " cat dog" * 450 + row["prompt"]} for row in tiny.rows(60)]
     given = llama, "backend=cpu", "data.max_length=2000"
     assert tokens(*given, f"data.train={tiny.write_jsonl(tmp_path / 'short.jsonl', tiny.rows(9))}") == 1024

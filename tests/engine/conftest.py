@@ -66,9 +66,17 @@ class Job:
         return plain.load(self.output / "model")
 
     def assert_matches_plain(
-        self, method, train=TRAIN, validation=VALIDATION, reference=None, epochs=1, beta=BETA, lr=LIKE_SGD["lr"]
+        self,
+        method,
+        train=TRAIN,
+        validation=VALIDATION,
+        reference=None,
+        epochs=1,
+        beta=BETA,
+        lr=LIKE_SGD["lr"],
+        final_tolerance=plain.TOLERANCE,
     ):
-        """For a job that ran with GRADIENT_RUN."""
+        """For a job that ran with GRADIENT_RUN. ``final_tolerance`` is for the validation after the last update."""
         batches = [[train[number] for number in batch] for batch in training_batches(len(train), 8, epochs, 0)]
 
         def adam(model):
@@ -78,7 +86,9 @@ class Job:
         assert [line["step"] for line in self.metrics()] == list(range(1, len(steps) + 1))
         for found, step in zip(self.metrics(), steps, strict=True):
             plain.assert_metrics(found, step)
-        plain.assert_metrics(self.metrics("validation")[-1], final | {"step": len(steps), "lr": None})
+        plain.assert_metrics(
+            self.metrics("validation")[-1], final | {"step": len(steps), "lr": None}, (), final_tolerance
+        )
         plain.assert_same_gradients(plain.load(self.model), self.trained(), expected, lr / LIKE_SGD["eps"])
         self.assert_replies_are_greedy({0: plain.load(self.model), len(steps): expected})
 

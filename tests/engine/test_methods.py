@@ -43,7 +43,8 @@ def test_each_method_is_the_plain_one(job, method, ranks, layout):
 @pytest.mark.parametrize(("method", "settings", "beta"), [("slic", [], 1), ("ipo", ["method.beta=5"], 5)])
 def test_the_methods_with_steep_losses(job, method, settings, beta):
     job.run(f"method={method}", *GRADIENT_RUN[:-1], *settings, "optim.lr=10", CONTEXT, ranks=2).succeeded()
-    job.assert_matches_plain(method, beta=beta, lr=10)
+    # After such a step, the loss magnifies the weights' rounding. The gradients keep the usual tolerance.
+    job.assert_matches_plain(method, beta=beta, lr=10, final_tolerance=1e-4)
 
 
 def test_rainbowpo_gets_the_entropy_of_a_split_vocabulary_and_sequence(job):

@@ -171,12 +171,12 @@ def train(folder, batches, validation, method, beta, optimizer, reference=None):
     return policy, steps, evaluate(policy, reference, validation, method, beta)[1]
 
 
-def assert_metrics(found, expected, skip=()):
+def assert_metrics(found, expected, skip=(), tolerance=TOLERANCE):
     for name, value in expected.items():
         if name not in skip:
             # A margin is a difference of sums of some hundreds, which float32 itself rounds by more than 1e-5.
             rounding = 3e-7 * abs(expected["chosen_logp"]) if name in ("absolute_margin", "pessimistic_margin") else 0
-            near = value if value is None else pytest.approx(value, rel=TOLERANCE, abs=TOLERANCE + rounding)
+            near = value if value is None else pytest.approx(value, rel=tolerance, abs=tolerance + rounding)
             assert found[name] == near, f"{name}: {found[name]} for {value}"
 
 

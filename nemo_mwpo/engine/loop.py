@@ -108,7 +108,7 @@ def _take_steps(
                 if stops or step == history.best_step or state.is_due(step, settings.save_interval):
                     notes = state.notes(job.inputs, settings.sample_tokens) | validation.notes
                     history.add_checkpoint(step)
-                    saver.save(step, state.identity, notes, history.kept_steps)
+                    saver.save(step, state.identity, notes, history.kept_steps, is_last=stops or step == state.steps)
                     if stops or job.must_stop():  # The save may have waited long for the one before it.
                         break
             checkpoint = saver.wait()

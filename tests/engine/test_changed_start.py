@@ -18,9 +18,9 @@ def _replacing_the_start(*arguments):
 
     model = Path(next(x for x in arguments if x.startswith("model.name=")).partition("=")[2])
 
-    def save(self, *arguments, real=Saver.save):
+    def save(self, *arguments, real=Saver.save, **options):
         shutil.copytree(model.with_name("replacement"), model, dirs_exist_ok=True)
-        return real(self, *arguments)
+        return real(self, *arguments, **options)
 
     Saver.save = save
     jobs.command_line(*arguments)

@@ -46,7 +46,7 @@ class Saver:
         self._thread.shutdown()
         self.optimizer.before_change = lambda: None
 
-    def save(self, step: int, run: Aspects, notes: Notes, spared: Collection[int]) -> None:
+    def save(self, step: int, run: Aspects, notes: Notes, spared: Collection[int], is_last: bool) -> None:
         """Starts writing a checkpoint, once the one before it is done. Those of the ``spared`` steps are not pruned."""
         if self._writing:
             self.wait()
@@ -68,8 +68,18 @@ class Saver:
 
         state = State(format=FORMAT, step=step, run=run, notes=notes, tensor_parallel=shards, files={}, pieces={})
         has_read = threading.Event()
+        has_free_cores = is_last or not current_backend().profile().is_host
         self._writing = self._thread.submit(
-            write_checkpoint, self.folder, state, tensors, spans, self.keep, spared, self._writers, has_read.set
+            write_checkpoint,
+            self.folder,
+            state,
+            tensors,
+            spans,
+            self.keep,
+            spared,
+            self._writers,
+            has_read.set,
+            has_free_cores,
         )
         self._writing.add_done_callback(lambda _: has_read.set())  # in case the write fails
 

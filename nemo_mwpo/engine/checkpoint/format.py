@@ -220,20 +220,23 @@ def write_checkpoint(
     spared: Collection[int],
     world: World,
     has_read: Callable[[], None],
+    has_free_cores: bool,
 ) -> Checkpoint:
     """Writes a checkpoint from all ranks, then deletes all but the newest ``keep`` and those of the ``spared`` steps.
 
     Each rank gives its own ``tensors``, and in ``spans`` each one's tensor-parallel shard, start and stop.
-    ``has_read`` is called once the tensors may change again. A failure on any rank is raised on all.
+    ``has_read`` is called once the tensors may change again. If the rank ``has_free_cores``, it writes its files
+    at the same time. A failure on any rank is raised on all.
     """
     target = folder / checkpoint_at(state["step"])
     files = _split_into_files(tensors, world.rank)
+    threads = len(files) if has_free_cores else 1
     with writing_together(target, world):
         if world.rank == 0:
             remove_partials(folder)  # They are from killed jobs, since this one holds the run's lock.
     with shared_folder(target, world) as partial:
         paths = [partial / name for name in files]
-        with writing_together(target, world), ThreadPoolExecutor(len(files), "checkpoint") as pool:
+        with writing_together(target, world), ThreadPoolExecutor(threads, "checkpoint") as pool:
             list(pool.map(save_tensors, files.values(), paths))
             has_read()
             list(pool.map(sync, paths))

@@ -17,6 +17,12 @@ from tests.engine.conftest import GRADIENT_RUN, Job
 from tests.support import accelerated, families
 
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss")
+# The others' tiny configs list the kinds of their few layers, which the pipelines here would outnumber.
+OF_ANY_DEPTH = [
+    name
+    for name, config in families.FAMILIES.items()
+    if config.keys().isdisjoint({"layer_types", "hybrid_override_pattern"})
+]
 METHODS = (["method=dpo"], ["method=hypo_mwpo"], ["method=tr_dpo", "method.sync_steps=2"], ["method=simpo"])
 ADAPTERS = ([], [], ["lora.rank=4"], ["lora.rank=4", "lora.targets=[o_proj]"])
 SIZES = {"tensor": (1, 2, 2, 4), "pipeline": (1, 1, 2, 3), "context": (1, 1, 2)}
@@ -51,7 +57,7 @@ def draw_layout(draw: random.Random, has_experts: bool) -> tuple[int, list[str]]
 
 def try_case(seed: int, folder: Path) -> None:
     draw = random.Random(seed)
-    family = draw.choice(WITH_EXPERTS if draw.random() < 0.75 else list(families.FAMILIES))
+    family = draw.choice(WITH_EXPERTS if draw.random() < 0.75 else OF_ANY_DEPTH)
     settings = [*draw.choice(METHODS), *draw.choice(ADAPTERS)]
     ranks, layout = draw_layout(draw, family in WITH_EXPERTS)
     function = draw.choice((accelerated.command_line, accelerated.with_one_rank_falling_back))

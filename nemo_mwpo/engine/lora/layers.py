@@ -85,7 +85,7 @@ def add_lora(
 
         module, name = owners[frozen]
         if model.has_parallel_linears:
-            rows = _output_rows(base, factors, shard).to(device)
+            rows = _output_rows(base, factors, shard)
             mappings = _region_mappings(module, base, config)
             module.register_forward_hook(_LoraHook(added, factors, downs, ups, rows, *mappings))
         elif type(module).__name__ in _PLAIN_LINEARS:
@@ -132,7 +132,8 @@ class _LoraHook:
         self.owner = owner
         self.downs = downs
         self.ups = ups
-        self.rows = rows
+        self.host_rows = rows
+        self.rows = None if rows is None else rows.to(current_backend().device)
         self.map_low_rank = map_low_rank
         self.map_replicated = map_replicated
         self.is_up_sharded = factors[0].up.split_dimension is not None
@@ -153,8 +154,9 @@ class _LoraHook:
 
     def has_form_of(self, other: "_LoraHook") -> bool:
         """Returns whether two hooks of a native model adapt the same outputs, with the same ranks and scales."""
-        assert self.rows is not None and other.rows is not None
-        return self.ranks == other.ranks and self.target_scales == other.target_scales and self.rows.equal(other.rows)
+        assert self.host_rows is not None and other.host_rows is not None
+        has_same_targets = self.ranks == other.ranks and self.target_scales == other.target_scales
+        return has_same_targets and self.host_rows.equal(other.host_rows)
 
     def fused_factors(
         self, downs: list[Tensor], ups: list[Tensor], outputs: int, rank_multiple: int = 1

@@ -98,7 +98,7 @@ class Backend(ABC):
         """Describes this kind of device for the memory estimate. It works on a machine without such a device."""
         return DeviceProfile(
             process=cls.process_bytes,
-            allocator_overhead=1.15,
+            allocator_overhead=1.15,  # an allowance for fragmentation, which no accelerator has confirmed
             micro_batches=cls.micro_batches,
             head_tile=cls.head_tile,
             kept_logits=cls.kept_logits,

@@ -138,9 +138,8 @@ class _LoraHook:
         self.map_replicated = map_replicated
         self.is_up_sharded = factors[0].up.split_dimension is not None
         self.ranks = [factor.target.rank for factor in factors]
-        self.target_scales = [factor.target.scale for factor in factors]
-        scales = [factor.target.scale for factor in factors for _ in range(factor.target.rank)]
-        self.scales = current_backend().put(torch.tensor(scales))  # [total rank]
+        self.host_scales = [factor.target.scale for factor in factors for _ in range(factor.target.rank)]
+        self.scales = current_backend().put(torch.tensor(self.host_scales))  # [total rank]
 
     def __call__(self, module: Module, inputs: tuple[Tensor], result: Tensor | tuple[Tensor, None]) -> object:
         if self.owner.is_skipped:
@@ -155,7 +154,7 @@ class _LoraHook:
     def has_form_of(self, other: "_LoraHook") -> bool:
         """Returns whether two hooks of a native model adapt the same outputs, with the same ranks and scales."""
         assert self.host_rows is not None and other.host_rows is not None
-        has_same_targets = self.ranks == other.ranks and self.target_scales == other.target_scales
+        has_same_targets = self.ranks == other.ranks and self.host_scales == other.host_scales
         return has_same_targets and self.host_rows.equal(other.host_rows)
 
     def fused_factors(

@@ -166,19 +166,15 @@ class MoELayer(Module):
             row_indices = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
             row_experts = torch.searchsorted(ends, row_indices, right=True)
         if kernel:
-            gate_up = self._run_grouped(kernel, "linear_fc1", rows, ends)
+            fc1_adapter, fc2_adapter = map(self.grouped_adapters.get, EXPERT_LINEARS)
+            gate_up = _run_grouped(kernel, fc1s, fc1_adapter, rows, ends)
             if self.has_bias:
                 gate_up = gate_up + SelectRows.apply(_biases(fc1s), row_experts)
-            outputs = self._run_grouped(kernel, "linear_fc2", self._activate(gate_up, weights), ends)
+            outputs = _run_grouped(kernel, fc2s, fc2_adapter, self._activate(gate_up, weights), ends)
         else:
             sizes = counts.tolist()
             outputs = torch.cat(list(map(self._run_one_expert, fc1s, fc2s, rows.split(sizes), weights.split(sizes))))
         return self._add_biases(outputs, _biases(fc2s), weights, row_experts) if self.has_bias else outputs
-
-    def _run_grouped(self, kernel: GroupedKernel, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-        output = GroupedMatmul.apply(kernel, rows, ends, *(layer.weight for layer in self.linears(name)))
-        adapter = self.grouped_adapters.get(name)
-        return adapter(kernel, rows, ends, output) if adapter else output
 
     def _run_one_expert(self, fc1: Linear, fc2: Linear, rows: Tensor, weights: Tensor) -> Tensor:
         count = len(rows)
@@ -198,6 +194,13 @@ class MoELayer(Module):
         biases = biases.detach() / self.shards + (biases - biases.detach())
         by_expert = weights * (row_experts[:, None] == torch.arange(len(biases), device=biases.device))
         return linear(by_expert.to(outputs.dtype), biases.T, outputs)
+
+
+def _run_grouped(
+    kernel: GroupedKernel, layers: list[Linear], adapter: GroupedAdapter | None, rows: Tensor, ends: Tensor
+) -> Tensor:
+    output = GroupedMatmul.apply(kernel, rows, ends, *(layer.weight for layer in layers))
+    return adapter(kernel, rows, ends, output) if adapter else output
 
 
 def _keep_top_groups(scores: Tensor, groups: int, top_groups: int) -> Tensor:
